@@ -83,7 +83,9 @@ DEVELOPMENT = {
     ),
     # The rich are shown the dear offers, which therefore look far better than they are.
     "confounded": Economy(
-        lambda x, c, d: (0.8 + 1.6 * np.tanh(_taste(x, c)) - 0.4 * x[0] * c[3]) * 1.4 * d**0.5,
+        lambda x, c, d: (
+            (0.8 + 1.6 * np.tanh(_taste(x, c)) - 0.4 * x[0] * c[3]) * (2.4 * d**0.5 - 1.2 * d)
+        ),
         _price,
         base=lambda x: _base(x) + 1.5 * x[0] + np.abs(x[4]),
         n_offers=30,
