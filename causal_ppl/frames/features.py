@@ -1,0 +1,60 @@
+"""What an encoded column stands for, so that results can be told in the data's own terms."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import pandas as pd
+
+# Programs address covariates from 0 up and the action's columns from -1 down.
+TREATED = -1
+DOSE = -2
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One encoded column: `(value - center) / scale`."""
+
+    name: str
+    source: Hashable = None
+    center: float = 0.0
+    scale: float = 1.0
+    kind: str = "number"  # or "whole", "date", "flag"
+    negation: str = ""  # for a flag, how its absence reads
+
+    def value_text(self, encoded: float) -> str:
+        value = self.center + self.scale * encoded
+        if self.kind == "date":
+            return str((pd.Timestamp(0) + pd.Timedelta(days=value)).date())
+        return f"{round(value, 2 - math.floor(math.log10(self.scale))):.15g}"
+
+    def test_text(self, encoded: float, above: bool) -> str:
+        if self.kind == "flag":
+            return self.name if above else self.negation
+        limit = self.value_text(encoded)
+        if self.kind == "whole":
+            limit = str(math.floor(self.center + self.scale * encoded))
+        return f"{self.name} {'>' if above else '<='} {limit}"
+
+    def offset_text(self, encoded: float) -> str:
+        """`age - 54`: the column measured from a point."""
+        return f"{self.name} - {self.value_text(encoded)}".replace("- -", "+ ")
+
+
+@dataclass(frozen=True)
+class Names:
+    """The features that a program can read."""
+
+    covariates: tuple[Feature, ...]
+    action: tuple[Feature, ...]
+
+    def __getitem__(self, column: int) -> Feature:
+        if column < 0:
+            return self.action[-1 - column]
+        if column < len(self.covariates):
+            return self.covariates[column]
+        return Feature("propensity")
+
+
+def level_flag(source: Hashable, label: object, center: float = 0.0) -> Feature:
+    return Feature(f"{source} == {label!r}", source, center, 1.0, "flag", f"{source} != {label!r}")

@@ -1,0 +1,67 @@
+"""Probabilities and charges that the user knows, read per row."""
+
+from collections.abc import Hashable, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from causal_ppl.frames.actions import Actions
+from causal_ppl.frames.columns import read_complete
+from causal_ppl.frames.table import listing, require_columns
+
+
+def names_column(value: Any) -> bool:
+    """A float is a constant; anything else names a column."""
+    return not isinstance(value, float | np.floating)
+
+
+def per_row(frame: pd.DataFrame, value: Any, role: str) -> np.ndarray:
+    if not names_column(value) or (isinstance(value, Real) and value not in frame.columns):
+        return np.full(len(frame), float(value))
+    if not isinstance(value, Hashable):
+        raise TypeError(f"`{role}` takes a number or a column name, not {type(value).__name__}.")
+    require_columns(frame, [value])
+    return read_complete(frame[value], role)
+
+
+def _probabilities(frame: pd.DataFrame, value: Any, role: str, most: float) -> Tensor:
+    values = per_row(frame, value, role)
+    if (bad := ~((values > 0) & (values < most))).any():
+        raise ValueError(
+            f"{role}={value!r} is outside (0, {most:.3g}) in {int(bad.sum()):,} rows, such as "
+            f"{listing(values[bad], 1)}. Give probabilities, not percentages, and drop rows whose "
+            "action was certain."
+        )
+    return torch.tensor(values)
+
+
+def read_arm_propensity(frame: pd.DataFrame, value: Any, actions: Actions) -> dict[str, Tensor]:
+    """P(not control) and, from a mapping by arm, each option's probability given treatment."""
+    if actions.arms is None:
+        raise ValueError("`propensity` is the chance of being treated, and needs treatment arms.")
+    if not isinstance(value, Mapping):
+        return {"treated": _probabilities(frame, value, "propensity", 1)}
+    arms = actions.arms
+    given = {arms.index(arm): _probabilities(frame, p, "propensity", 1) for arm, p in value.items()}
+    if absent := [label for i, label in enumerate(arms.labels) if i and i not in given]:
+        raise ValueError(f"`propensity` lacks the arms {listing(absent)} of {arms.source!r}.")
+    table = torch.stack([given[i] for i in range(1, len(arms.labels))], 1)
+    treated = table.sum(1)
+    if (treated >= 1).any() or (0 in given and ((treated + given[0] - 1).abs() > 0.02).any()):
+        raise ValueError(f"`propensity` must sum to 1 over the arms of {arms.source!r}.")
+    if len(arms.labels) == 2:
+        return {"treated": treated}
+    return {"treated": treated, "options": table / treated[:, None]}
+
+
+def read_logged_propensity(
+    frame: pd.DataFrame, treated: np.ndarray, value: Any, role: str, most: float
+) -> Tensor:
+    """The probability or density of each treated row's own candidate or dose."""
+    values = torch.ones(len(frame), dtype=torch.float64)
+    values[treated] = _probabilities(frame[treated], value, role, most)
+    return values

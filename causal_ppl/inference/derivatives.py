@@ -1,0 +1,100 @@
+"""A program's values, Jacobian, gradient and Gauss-Newton curvature over many rows."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from causal_ppl.frames.log import Inputs
+from causal_ppl.models.families import Noise
+from causal_ppl.models.likelihood import Likelihood
+from causal_ppl.models.operators import Add
+from causal_ppl.models.primitive import Linear
+from causal_ppl.models.program import Program
+
+
+def width(program: Program) -> int:
+    """Roughly how many numbers a forward pass holds per row."""
+    return 32 + 2 * len(program.terms)
+
+
+def values(program: Program, flat: Tensor, likelihood: Likelihood) -> Tensor:
+    params = program.unpack(flat.to(likelihood.log.dtype))
+    parts = [program.compute(params, inputs) for _, inputs in likelihood.batches(width(program))]
+    return torch.cat(parts).double() + likelihood.offset
+
+
+def jacobian(program: Program, flat: Tensor, inputs: Inputs) -> Tensor:
+    """Each row's derivative in each parameter, shaped (parameters, rows)."""
+    rows = len(inputs.x)
+    result = inputs.x.new_zeros(program.size, rows)
+    spans = {(site.node, site.key): site.span for site in program.sites}
+    for node in program.addends:
+        if isinstance(node, Linear):
+            result[spans[node, "weight"]] += node.features(inputs)
+    curved = Program(Add(*(node for node in program.addends if not isinstance(node, Linear))))
+    if not curved.sites:
+        return result
+
+    def one_row(blocks: list[Tensor], row: Inputs) -> Tensor:
+        params: dict = {}
+        for site, block in zip(curved.sites, blocks, strict=True):
+            params.setdefault(site.node, {})[site.key] = block
+        return curved.compute(params, row)
+
+    # Each row gets its own view of the parameters, so one backward pass keeps the rows apart.
+    places = [spans[site.node, site.key] for site in curved.sites]
+    with torch.enable_grad():
+        blocks = [
+            flat[place].to(result).reshape(site.prior.shape).expand(rows, *site.prior.shape).requires_grad_()
+            for site, place in zip(curved.sites, places, strict=True)
+        ]
+        total = torch.vmap(one_row)(blocks, inputs).sum()
+        slopes = torch.autograd.grad(total, blocks, materialize_grads=True)
+    for place, slope in zip(places, slopes, strict=True):
+        result[place] += slope.reshape(rows, place.stop - place.start).T
+    return result
+
+
+def gradient(program: Program, flat: Tensor, likelihood: Likelihood, score: Tensor) -> Tensor:
+    """The log likelihood's gradient, by a backward pass instead of a Jacobian."""
+    total = torch.zeros_like(flat)
+    with torch.enable_grad():
+        leaf = flat.to(likelihood.log.dtype).clone().requires_grad_()
+        for rows, inputs in likelihood.batches(width(program)):
+            value = program.compute(program.unpack(leaf), inputs)
+            total += torch.autograd.grad(value @ score[rows].to(value), leaf)[0]
+    return total
+
+
+def normal_equations(
+    blocks: Iterable[tuple[slice, Tensor]], likelihood: Likelihood, value: Tensor, noise: Noise
+) -> tuple[Tensor, Tensor]:
+    """The log likelihood's gradient and curvature, from blocks of a Jacobian, which it uses up."""
+    score, information = likelihood.score(value, noise)
+    root, cluster = information.sqrt(), likelihood.log.cluster
+    slope = curvature = value.new_zeros(())
+    sums = None
+    for rows, block in blocks:
+        slope = slope + block @ score[rows].to(block)
+        block *= root[rows].to(block)
+        curvature = curvature + (block @ block.T).double()
+        if cluster is not None:
+            if sums is None:
+                sums = block.new_zeros(len(block), int(cluster.max()) + 1)
+            sums.index_add_(1, cluster[rows], block * root[rows].to(block))
+    # Rounding must not make the curvature indefinite.
+    curvature.diagonal().mul_(1 + 30 * torch.finfo(block.dtype).eps + 1e-11)
+    if sums is not None:
+        shared = sums.double() * likelihood.cluster_precision(information, noise).rsqrt()
+        curvature -= shared @ shared.T
+    return slope.double(), curvature
+
+
+def expansion(
+    program: Program, flat: Tensor, likelihood: Likelihood, value: Tensor, noise: Noise
+) -> tuple[Tensor, Tensor]:
+    """`normal_equations` of a program, in chunks."""
+    batches = likelihood.batches(program.size)
+    blocks = ((rows, jacobian(program, flat, inputs)) for rows, inputs in batches)
+    return normal_equations(blocks, likelihood, value, noise)

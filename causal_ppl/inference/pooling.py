@@ -1,0 +1,103 @@
+"""Averaging programs that differ only in their terms into one Gaussian fit, on all rows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causal_ppl.inference import derivatives
+from causal_ppl.inference.sweep import marginalise
+from causal_ppl.inference.term_prior import cost_of
+from causal_ppl.inference.term_search import TermSearch, term_scales, term_weights, with_terms
+from causal_ppl.inference.training import Fit, fit_program, sparsity_cost
+from causal_ppl.models.likelihood import Likelihood
+from causal_ppl.models.operators import Add
+from causal_ppl.models.program import Program
+from causal_ppl.models.terms import Term
+
+
+@dataclass(frozen=True)
+class Member:
+    """One of the averaged programs: which of a pooled fit's terms it has, and its weights."""
+
+    fit: int
+    terms: tuple[int, ...]
+    mean: Tensor  # the skeleton's parameters, then those terms' weights
+    loss: float
+    cost: float
+    weight: float
+
+
+def pool(
+    anchor: Fit, sets: Sequence[tuple[Term, ...]], likelihood: Likelihood, search: TermSearch
+) -> tuple[Fit, list[Member]]:
+    """The mean and covariance of the sampled programs' posteriors, over the union of their terms.
+
+    All are solved from one quadratic expansion, so the rows are read once, not once a program.
+    """
+    rng = np.random.default_rng(0)
+    weights, skeleton = term_weights(anchor), anchor.program.skeleton
+    union = {**dict.fromkeys((term for terms in sets for term in terms), 0.0), **weights}
+    program, start = with_terms(anchor, union, term_scales(weights))
+    flat, precision = (vector.to(anchor.mean) for vector in start.vectors(program, rng))
+    kept, place = skeleton.size, {term: i for i, term in enumerate(program.terms)}
+    counts = Counter(tuple(sorted(place[term] for term in terms)) for terms in sets)
+
+    value = derivatives.values(program, flat, likelihood)
+    slope, curvature = derivatives.expansion(program, flat, likelihood, value, anchor.noise)
+    joint, target = curvature + precision.diag(), slope + curvature @ flat
+    matrix, vector, base, response = marginalise(joint, target, kept)
+    factor = torch.linalg.cholesky(joint[:kept, :kept])
+    training_loss = -float(likelihood.log_prob(value, anchor.noise))
+    bare = training_loss + sparsity_cost(program, precision) + float(
+        (slope + curvature @ flat / 2) @ flat
+        - (base @ target[:kept] + precision[:kept].log().sum()) / 2
+        + factor.diagonal().log().sum()
+    )
+
+    mean, second, members = torch.zeros_like(vector), torch.zeros_like(matrix), []
+    for terms, count in counts.items():
+        index, share = torch.tensor(terms, dtype=torch.long, device=flat.device), count / len(sets)
+        root = torch.linalg.cholesky(matrix[index[:, None], index])
+        spread = torch.cholesky_inverse(root)
+        solved = spread @ vector[index]
+        mean[index] += share * solved
+        second[index[:, None], index] += share * (spread + solved.outer(solved))
+        gain = (solved @ vector[index] + precision[kept + index].log().sum()) / 2
+        loss = bare - float(gain - root.diagonal().log().sum())
+        cost = sum(node.cost for node in skeleton.nodes)
+        cost += cost_of([program.terms[i] for i in terms], search.screen.knots)
+        own = torch.cat([base - response[:, index] @ solved, solved])
+        members.append(Member(0, terms, own, loss, search.cost_scale * cost, share))
+
+    lift = torch.cat([-response, torch.eye(len(mean)).to(mean)])
+    covariance = lift @ (second - mean.outer(mean)) @ lift.T
+    covariance[:kept, :kept] += torch.cholesky_inverse(factor)
+    pooled = torch.cat([base - response @ mean, mean])
+    loss, cost = (sum(m.weight * getattr(m, part) for m in members) for part in ("loss", "cost"))
+    fit = Fit(program, pooled, covariance, precision, anchor.noise, loss, training_loss, cost)
+    if program.is_linear and likelihood.family.name == "normal":
+        return fit, members
+    fit = _settled(fit, anchor, likelihood, rng)
+    shift = fit.mean[:kept] - pooled[:kept]
+    return fit, [replace(m, mean=torch.cat([m.mean[:kept] + shift, m.mean[kept:]])) for m in members]
+
+
+def _settled(fit: Fit, anchor: Fit, likelihood: Likelihood, rng: np.random.Generator) -> Fit:
+    """The expansion was only approximate: retrain the skeleton under the averaged terms."""
+    skeleton = anchor.program.skeleton
+    terms = Program(Add(*fit.program.addends[len(skeleton.addends) :]))
+    offset = derivatives.values(terms, fit.mean[skeleton.size :], likelihood)
+    rest = replace(likelihood, offset=offset)
+    settled = fit_program(skeleton, rest, rng, anchor.start, steps=4, tune=False)
+    return replace(fit, mean=torch.cat([settled.mean, fit.mean[skeleton.size :]]))
+
+
+def member_program(fit: Fit, member: Member) -> tuple[Program, Tensor]:
+    """A member as a program of its own, with its parameters."""
+    kept, terms = len(member.mean) - len(member.terms), fit.program.terms
+    weights = dict(zip((terms[i] for i in member.terms), member.mean[kept:].tolist(), strict=True))
+    return with_terms(fit, weights)[0], member.mean

@@ -1,0 +1,95 @@
+"""Training and scoring the nodes that A* visits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from causal_ppl.inference.search import Priced
+from causal_ppl.inference.term_search import TermSearch, term_weights, with_terms
+from causal_ppl.inference.training import Fit, Start, fit_program, sparsity_cost
+from causal_ppl.models.grammar import Grammar, Setting
+from causal_ppl.models.operators import Add
+from causal_ppl.models.program import Program
+from causal_ppl.models.terms import Term
+
+# A program, perhaps with holes, and the fit of it with networks in those holes.
+Node = tuple[Program, Fit]
+
+
+@dataclass
+class Pricer:
+    """Prices programs, offering each the terms that earlier ones found."""
+
+    terms: TermSearch
+    grammar: Grammar
+    setting: Setting
+    rng: np.random.Generator
+    bar: tqdm | None = None
+    found: dict[Term, None] = field(default_factory=dict)
+    fits: dict[tuple, Fit] = field(default_factory=dict)
+
+    def train(self, skeleton: Program, start: Start | None = None, rounds: int = 1) -> Fit:
+        """Fit a skeleton, then its terms, with at most `rounds` rounds of screening."""
+        fit = self.terms.priced(fit_program(skeleton, self.terms.likelihood, self.rng, start))
+        if not self.grammar.has("terms"):
+            return fit
+        if self.found:
+            fit = self.terms.step(fit, self.rng, greedy=True, offered=list(self.found))[0]
+        for _ in range(rounds):
+            before, fit = fit, self.terms.step(fit, self.rng, greedy=True)[0]
+            if fit.score > before.score - 1:
+                break
+        self.found.update(dict.fromkeys(fit.program.terms))
+        return fit
+
+    def price(self, program: Program, parent: Fit | None) -> Iterator[Priced[Node]]:
+        """The node itself and, for a partial one, the complete program that relaxes it."""
+        skeleton = program.skeleton
+        key = shape_of(skeleton)
+        if key not in self.fits:
+            self.fits[key] = fit = self.train(skeleton, parent and parent.start)
+            yield Priced((skeleton, fit), fit.score, complete=True)
+            if self.bar is not None:
+                self.bar.update()
+        fit = self.fits[key]
+        if program.holes:
+            yield Priced((program, fit), self.bound(program, fit), complete=False)
+
+    def expand(self, node: Node) -> Iterator[Priced[Node]]:
+        for child in self.grammar.children(node[0], self.setting):
+            yield from self.price(child, node[1])
+
+    def bound(self, program: Program, fit: Fit) -> float:
+        """The score with the holes' networks free of charge, since a completion may not pay it."""
+        holes = Program(Add(*program.holes))
+        inside = {site.name for site in program.sites if site.node in holes.nodes}
+        free = torch.zeros(fit.program.size, dtype=torch.bool)
+        for site, own in zip(program.sites, fit.program.sites, strict=False):
+            free[own.span] = site.name in inside
+        precision = fit.precision[free]
+        spread = torch.logdet(fit.covariance[free][:, free]) + precision.log().sum()
+        occam = float(precision @ fit.mean[free] ** 2 - spread) / 2 + sparsity_cost(holes, precision)
+        return fit.score - occam - self.terms.cost_scale * sum(node.cost for node in holes.nodes)
+
+    def pruned(self, fit: Fit) -> Fit:
+        """Drop each part of the effect that does not pay, so that "no effect" can win."""
+        weights = term_weights(fit)
+        for node in fit.program.skeleton.addends:
+            rest = [other for other in fit.program.skeleton.addends if other is not node]
+            if node.reads_action and rest:
+                program, start = with_terms(fit, weights, skeleton=Program(Add(*rest)))
+                trial = fit_program(program, self.terms.likelihood, self.rng, start, steps=4)
+                fit = min(fit, self.terms.priced(trial), key=lambda option: option.score)
+        return fit
+
+
+def shape_of(program: Program) -> tuple:
+    """What two programs have in common when they differ only in the identity of their nodes."""
+    place = {node: position for position, node in enumerate(program.nodes)}
+    return tuple(
+        (node.key, repr(node.settings), tuple(place[operand] for operand in node.operands))
+        for node in program.nodes
+    )

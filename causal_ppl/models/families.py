@@ -1,0 +1,188 @@
+"""Outcome families: how a program's value becomes a mean, and the noise around it."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+# Noise in standard units stays above this, so that an exact outcome has a finite evidence.
+NOISE_FLOOR = 0.01
+POOLING_ROWS = 10
+
+
+@dataclass(frozen=True)
+class Noise:
+    """A scale per arm, the family's tail or dispersion, and the cluster intercepts' variance."""
+
+    scale: Tensor
+    shape: float = 5.0
+    cluster_variance: float = 0.1
+
+
+@dataclass(frozen=True)
+class Family:
+    """Normal noise. The mean is `center + scale * value`; subclasses add a link or tails."""
+
+    name: ClassVar[str] = "normal"
+    link: ClassVar[str] = ""
+    shapes: ClassVar[tuple[float, ...]] = ()
+
+    center: float = 0.0
+    scale: float = 1.0
+
+    @classmethod
+    def of(cls, y: Tensor) -> "Family":
+        return cls(float(y.mean()), float(y.std()) or 1.0)
+
+    def encode(self, y: Tensor) -> Tensor:
+        return (y - self.center) / self.scale
+
+    def decode(self, y: Tensor) -> Tensor:
+        return self.center + self.scale * y
+
+    def mean(self, value: Tensor) -> Tensor:
+        return self.center + self.scale * value
+
+    def slope(self, value: Tensor) -> Tensor:
+        """The derivative of the mean."""
+        return torch.full_like(value, self.scale)
+
+    def distribution(self, value: Tensor, scale: Tensor, shape: float) -> dist.Distribution:
+        return dist.Normal(value, scale, validate_args=False)
+
+    def score(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> tuple[Tensor, Tensor]:
+        """The log likelihood's derivative in the value, and the Fisher information."""
+        information = scale**-2
+        return (y - value) * information, information
+
+    def squares(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> Tensor | None:
+        """Per-row estimates of the squared scale, where the family has one."""
+        return (y - value) ** 2
+
+    def fit_noise(
+        self, value: Tensor, y: Tensor, weight: Tensor, arm: Tensor, noise: Noise, used: float
+    ) -> Noise:
+        """Update the noise, given that the mean has used up `used` degrees of freedom."""
+        scale = noise.scale[arm]
+        if self.shapes:
+            fits = [weight @ self.distribution(value, scale, s).log_prob(y) for s in self.shapes]
+            noise = replace(noise, shape=self.shapes[int(torch.stack(fits).argmax())])
+        squares = self.squares(value, y, scale, noise.shape)
+        if squares is None:
+            return noise
+        rows, sums = (torch.bincount(arm, w, len(noise.scale)) for w in (weight, weight * squares))
+        # Shared parameters use rows in proportion; an arm's own parameters do not.
+        taken = used * (rows / rows.sum() + (rows > 0) / (rows > 0).sum()) / 2
+        free = torch.maximum(rows - taken, 0.1 * rows)
+        variance = (sums + POOLING_ROWS * sums.sum() / free.sum()) / (free + POOLING_ROWS)
+        return replace(noise, scale=variance.sqrt().clamp(min=NOISE_FLOOR))
+
+
+class Student(Family):
+    """Heavy symmetric tails. On a skewed outcome it follows the bulk, not the mean."""
+
+    name = "student"
+    shapes = (2.0, 3.0, 4.0, 6.0, 10.0, 30.0)
+
+    def distribution(self, value: Tensor, scale: Tensor, shape: float) -> dist.Distribution:
+        return dist.StudentT(shape, value, scale, validate_args=False)
+
+    def score(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> tuple[Tensor, Tensor]:
+        residual = y - value
+        pull = (shape + 1) * residual / (shape * scale**2 + residual**2)
+        return pull, (shape + 1) / (shape + 3) / scale**2
+
+    def squares(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> Tensor:
+        return self.score(value, y, scale, shape)[0] * (y - value) * scale**2
+
+
+class _Linked(Family):
+    """The outcome stays in its own units, and `center` is an offset on the link's scale."""
+
+    def encode(self, y: Tensor) -> Tensor:
+        return y
+
+    def decode(self, y: Tensor) -> Tensor:
+        return y
+
+    def squares(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> None:
+        return None
+
+
+class Bernoulli(_Linked):
+    """0/1 outcomes, with a logit link."""
+
+    name = "bernoulli"
+    link = "logit"
+
+    @classmethod
+    def of(cls, y: Tensor) -> Family:
+        return cls(float(torch.logit(y.mean(), eps=1e-6)))
+
+    def mean(self, value: Tensor) -> Tensor:
+        return torch.sigmoid(self.center + value)
+
+    def slope(self, value: Tensor) -> Tensor:
+        mean = self.mean(value)
+        return mean * (1 - mean)
+
+    def distribution(self, value: Tensor, scale: Tensor, shape: float) -> dist.Distribution:
+        return dist.Bernoulli(logits=self.center + value, validate_args=False)
+
+    def score(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> tuple[Tensor, Tensor]:
+        return y - self.mean(value), self.slope(value).clamp(min=1e-10)
+
+
+class Count(_Linked):
+    """Over-dispersed counts: a negative binomial with a log link."""
+
+    name = "count"
+    link = "log"
+    shapes = (*(2 ** (power / 2) for power in range(-10, 13)), 1000.0)
+
+    @classmethod
+    def of(cls, y: Tensor) -> Family:
+        return cls(math.log(max(float(y.mean()), 1e-6)))
+
+    def mean(self, value: Tensor) -> Tensor:
+        return torch.exp(self.center + value.clamp(-30, 12))
+
+    def slope(self, value: Tensor) -> Tensor:
+        return self.mean(value)
+
+    def distribution(self, value: Tensor, scale: Tensor, shape: float) -> dist.Distribution:
+        logits = (self.mean(value) / shape).log()
+        return dist.NegativeBinomial(shape, logits=logits, validate_args=False)
+
+    def score(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> tuple[Tensor, Tensor]:
+        mean = self.mean(value)
+        return (y - mean) / (1 + mean / shape), mean / (1 + mean / shape)
+
+
+FAMILIES = {family.name: family for family in (Family, Student, Bernoulli, Count)}
+
+
+def choose_family(y: Tensor, name: str, column: object) -> type[Family]:
+    """The family asked for, checked against the outcome. "auto" picks only ones that fit means."""
+    binary = (y == 0) | (y == 1)
+    counted = (y >= 0) & (y == y.round())
+    if name == "auto":
+        return Bernoulli if binary.all() else Count if counted.all() and _count_like(y) else Family
+    for family, valid, holds in (("bernoulli", binary, "0 or 1"), ("count", counted, "counts")):
+        if name == family and not valid.all():
+            raise ValueError(
+                f"family={name!r} needs {column!r} to hold {holds}, but {int((~valid).sum()):,} "
+                f"rows hold values such as {float(y[~valid][0]):g}. Recode it, or use 'normal'."
+            )
+    return FAMILIES[name]
+
+
+def _count_like(y: Tensor) -> bool:
+    """Small, skewed and starting 0, 1, 2: unlike ratings, or money in whole units."""
+    mean, spread = y.mean(), y.std()
+    starts_low = all((y == value).any() for value in (0, 1, 2))
+    skew = ((y - mean) ** 3).mean() / spread**3
+    return bool(starts_low and y[y > 0].median() <= 10 and spread**2 > 0.8 * mean and skew > 0.5)

@@ -1,0 +1,163 @@
+"""The likelihood of one outcome on logged rows, and the Pyro model built on it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pyro
+import torch
+from pyro.nn import PyroModule
+from torch import Tensor
+
+from causal_ppl.frames.limits import MAX_ARMS
+from causal_ppl.frames.log import Inputs, Log
+from causal_ppl.models.families import Family, Noise
+from causal_ppl.models.program import Program
+from causal_ppl.runtime import chunks
+
+CACHED_ROWS = 200_000
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """Rows, one outcome in the family's units, and the family.
+
+    Each cluster has a Normal intercept, integrated out: exactly for Normal noise, and by a
+    Laplace approximation otherwise.
+    """
+
+    log: Log
+    y: Tensor
+    family: Family
+    offset: Tensor | float = 0.0
+
+    @classmethod
+    def of(cls, log: Log, y: Tensor, family: Family) -> "Likelihood":
+        return cls(log, family.encode(y), family)
+
+    def __len__(self) -> int:
+        return len(self.log)
+
+    @cached_property
+    def sample_order(self) -> Tensor:
+        """A fixed random order, whose first rows serve as a sample."""
+        return self.log.shuffle(np.random.default_rng(0))
+
+    def thinned(self, rows: Tensor) -> "Likelihood":
+        """Some rows, weighted to stand for all."""
+        log = self.log[rows]
+        log = replace(log, weight=log.weight * self.log.weight.sum() / log.weight.sum())
+        return Likelihood(log, self.y[rows], self.family)
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        return self.log.inputs(self.log.dtype)
+
+    def batches(self, width: int) -> Iterator[tuple[slice, Inputs]]:
+        for rows in chunks(len(self), width):
+            if len(self) <= CACHED_ROWS:
+                yield rows, Inputs(self.inputs.x[rows], self.inputs.action[rows])
+            else:
+                yield rows, self.log[rows].inputs(self.log.dtype)
+
+    @cached_property
+    def arm(self) -> Tensor:
+        """Which noise scale each row has."""
+        return self.log.option if len(self.log.options) <= MAX_ARMS else self.log.treated.long()
+
+    def first_noise(self) -> Noise:
+        arms = len(self.log.options)
+        return Noise(self.y.new_ones(arms if arms <= MAX_ARMS else 2))
+
+    def _raw_score(self, value: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+        parts = self.family.score(value, self.y, noise.scale[self.arm], noise.shape)
+        return parts[0] * self.log.weight, parts[1] * self.log.weight
+
+    def _by_cluster(self, values: Tensor) -> Tensor:
+        assert self.log.cluster is not None
+        return values.new_zeros(int(self.log.cluster.max()) + 1).index_add(0, self.log.cluster, values)
+
+    def cluster_precision(self, information: Tensor, noise: Noise) -> Tensor:
+        return self._by_cluster(information) + 1 / noise.cluster_variance
+
+    def score(self, value: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+        """Each row's score, net of its cluster's intercept, and its information."""
+        score, information = self._raw_score(value, noise)
+        if self.log.cluster is not None:
+            intercept = self._by_cluster(score) / self.cluster_precision(information, noise)
+            score = score - information * intercept[self.log.cluster]
+        return score, information
+
+    def cluster_log_prob(self, value: Tensor, noise: Noise) -> Tensor:
+        """What integrating out the intercepts adds to the log likelihood of independent rows."""
+        if self.log.cluster is None:
+            return value.new_zeros(())
+        score, information = self._raw_score(value, noise)
+        precision = self.cluster_precision(information, noise)
+        gain = self._by_cluster(score) ** 2 / precision
+        return (gain - (precision * noise.cluster_variance).log()).sum() / 2
+
+    def distribution(self, value: Tensor, noise: Noise) -> pyro.distributions.Distribution:
+        return self.family.distribution(value, noise.scale[self.arm], noise.shape)
+
+    def log_prob(self, value: Tensor, noise: Noise) -> Tensor:
+        rows = self.distribution(value, noise).log_prob(self.y)
+        return self.log.weight @ rows + self.cluster_log_prob(value, noise)
+
+    def fit_noise(self, value: Tensor, noise: Noise, used: float) -> Noise:
+        if self.log.cluster is not None:
+            score, information = self._raw_score(value, noise)
+            precision = self.cluster_precision(information, noise)
+            intercept = self._by_cluster(score) / precision
+            resolved = float((1 - 1 / (precision * noise.cluster_variance)).sum())
+            # The constant and the effect also draw on differences between clusters.
+            free = resolved * max(0.5, 1 - 2 / len(precision))
+            variance = min(max(float(intercept @ intercept) / free, 1e-4), 4.0)
+            noise = replace(noise, cluster_variance=variance)
+            value, used = value + intercept[self.log.cluster], used + resolved
+        return self.family.fit_noise(value, self.y, self.log.weight, self.arm, noise, used)
+
+
+class OutcomeModel(PyroModule):
+    """A program as a Pyro model, with its prior scales and noise at their fitted values.
+
+    Call it with no arguments for the fitted rows, or with another `Log`. The site `outcome` is in
+    the family's units (standardised, for Normal and Student); `mean` is in the data's.
+    """
+
+    def __init__(
+        self, program: Program, precision: Tensor, family: Family, noise: Noise, log: Log | None
+    ) -> None:
+        super().__init__()
+        self.program, self.precision, self.family = program, precision, family
+        self.noise, self.log = noise, log
+
+    def forward(self, log: Log | None = None, observed: bool = True) -> Tensor:
+        log = self.log if log is None else log
+        if log is None:
+            raise ValueError("A loaded model holds no rows. Call it with `estimator.encode(data)`.")
+        likelihood, inputs = Likelihood.of(log, log.y[:, 0], self.family), log.inputs()
+        values = self.program.sample(inputs, self.precision)
+        value = self.program.compute(values, inputs)
+        pyro.deterministic("mean", self.family.mean(value))
+        if observed:
+            penalties = self.program.penalties(values, inputs)
+            if penalties is not None:
+                pyro.factor("balance", -penalties @ penalties / 2)
+            if log.cluster is not None:
+                pyro.factor("clusters", likelihood.cluster_log_prob(value, self.noise))
+        with pyro.plate("rows", len(log)), pyro.poutine.scale(scale=log.weight):
+            outcome = likelihood.distribution(value, self.noise)
+            return pyro.sample("outcome", outcome, obs=likelihood.y if observed else None)
+
+
+def log_joint(
+    program: Program, flat: Tensor, precision: Tensor, likelihood: Likelihood, noise: Noise
+) -> Tensor:
+    """`OutcomeModel`'s log joint without Pyro's handlers."""
+    values, inputs = program.unpack(flat), likelihood.log.inputs()
+    prior = torch.distributions.Normal(0.0, precision.rsqrt(), validate_args=False).log_prob(flat)
+    total = prior.sum() + likelihood.log_prob(program.compute(values, inputs), noise)
+    penalties = program.penalties(values, inputs)
+    return total if penalties is None else total - penalties @ penalties / 2

@@ -1,0 +1,104 @@
+"""Neural leaves: the paper's `subset` and `transform`, and the subject-candidate product."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from causal_ppl.frames.log import Inputs
+from causal_ppl.models.primitive import Leaf, Params, Primitive, Prior
+
+
+class Subset(Leaf):
+    """A network with one tanh layer over a set of columns, and over any operands.
+
+    The evidence gives each column a prior scale of its own, which mutes the idle ones.
+    """
+
+    cost = 4.0
+
+    def __init__(self, *operands: Primitive, columns: Any = None, hidden: int = 6) -> None:
+        super().__init__(*operands, columns=columns, hidden=hidden)
+
+    def priors(self) -> dict[str, Prior]:
+        width, hidden = len(self.columns), self.settings["hidden"]
+        spread = max(width, 1) ** -0.5
+        priors = {
+            "input": Prior((width, hidden), spread, True, width > 1, jitter=0.6 * spread),
+            "operand": Prior((len(self.operands), hidden), jitter=0.7),
+            "bias": Prior((hidden,), jitter=0.7),
+            "output": Prior((hidden,), tuned=True, jitter=0.1),
+        }
+        return {name: prior for name, prior in priors.items() if prior.shape[0]}
+
+    def layer(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
+        signal = params["bias"]
+        if self.columns:
+            signal = signal + inputs.project(self.columns, params["input"])
+        for position, operand in enumerate(operands):
+            signal = signal + operand[..., None] * params["operand"][position]
+        return torch.tanh(signal)
+
+    def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
+        return self.layer(params, inputs, *operands) @ params["output"]
+
+
+class Transform(Subset):
+    """A representation φ of the covariates, balanced between the arms, under a small head.
+
+    The penalty is `balance` × rows × the squared linear-kernel MMD of φ between the arms.
+    """
+
+    cost = 5.0
+    HEAD = 4
+
+    def __init__(self, *, columns: Any = None, hidden: int = 6, balance: float = 0.1) -> None:
+        Leaf.__init__(self, columns=columns, hidden=hidden, balance=balance)
+
+    def priors(self) -> dict[str, Prior]:
+        hidden = self.settings["hidden"]
+        return {
+            **super().priors(),
+            "head": Prior((hidden + 2, self.HEAD), 0.7, jitter=0.5),
+            "output": Prior((self.HEAD,), tuned=True, jitter=0.1),
+        }
+
+    def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
+        head = params["head"]
+        signal = self.layer(params, inputs) @ head[2:] + inputs.action[..., :1] * head[1] + head[0]
+        return torch.tanh(signal) @ params["output"]
+
+    def penalty(self, params: Params, inputs: Inputs) -> Tensor:
+        treated = inputs.action[..., 0]
+        contrast = treated / treated.sum().clamp(min=1) - (1 - treated) / (1 - treated).sum().clamp(min=1)
+        return (2 * self.settings["balance"] * len(treated)) ** 0.5 * contrast @ self.layer(params, inputs)
+
+    @property
+    def reads_action(self) -> bool:
+        return True
+
+
+class Match(Leaf):
+    """A low-rank product of subject and candidate: Σ_r (x·U_r)(c·V_r)."""
+
+    cost = 4.0
+
+    def __init__(self, *, columns: Any = None, rank: int = 3) -> None:
+        super().__init__(columns=columns, rank=rank)
+
+    def _sides(self) -> dict[str, tuple[int, ...]]:
+        return {
+            "subject": tuple(column for column in self.columns if column >= 0),
+            "candidate": tuple(column for column in self.columns if column < 0),
+        }
+
+    def priors(self) -> dict[str, Prior]:
+        rank = self.settings["rank"]
+        return {
+            name: Prior((len(columns), rank), 0.3, tuned=True, sparse=True, jitter=0.1)
+            for name, columns in self._sides().items()
+        }
+
+    def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
+        sides = [inputs.project(columns, params[name]) for name, columns in self._sides().items()]
+        return torch.einsum("...r,...r->...", *sides)

@@ -1,0 +1,97 @@
+"""Models of how the log chose: the arm, the candidate and the dose."""
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.nn import PyroModule
+from torch import Tensor
+
+from causal_ppl.frames.log import Inputs
+from causal_ppl.models.primitive import Params, Primitive, Prior
+
+
+class PriorModule(PyroModule):
+    """A Pyro module that declares Normal priors and keeps its arithmetic free of handlers."""
+
+    def priors(self) -> dict[str, Prior]:
+        return {}
+
+    def sample(self, like: Tensor, prefix: str) -> dict[str, Tensor]:
+        return {
+            key: pyro.sample(
+                f"{prefix}_{key}",
+                dist.Normal(like.new_zeros(prior.shape), prior.scale).to_event(len(prior.shape)),
+            )
+            for key, prior in self.priors().items()
+        }
+
+
+class ArmPropensity(PyroModule):
+    """P(treated | x): a Bernoulli whose logit is any program."""
+
+    def __init__(self, logit: Primitive) -> None:
+        super().__init__()
+        self.logit = logit
+
+    def forward(self, x: Tensor, treated: Tensor | None = None) -> Tensor:
+        logits = self.logit(Inputs(x, x.new_zeros(len(x), 2)), name="arm_")
+        with pyro.plate("rows", len(x)):
+            return pyro.sample("treated", dist.Bernoulli(logits=logits), obs=treated)
+
+
+class ChoicePropensity(PriorModule):
+    """A softmax over choices, with logits `log share + subject embedding · choice embedding`.
+
+    Args:
+        inputs: How many columns describe a row.
+        features: What describes each choice; shape (choices, features).
+        shares: Each choice's overall share, which is the model with all weights at zero.
+    """
+
+    site = "choice"
+    HIDDEN, RANK = 16, 8
+
+    def __init__(self, inputs: int, features: Tensor, shares: Tensor) -> None:
+        super().__init__()
+        self.inputs, self.features, self.shares = inputs, features, shares
+
+    def priors(self) -> dict[str, Prior]:
+        width, spread = self.features.shape[1], max(self.inputs, 1) ** -0.5
+        return {
+            "hidden": Prior((self.inputs + 1, self.HIDDEN), jitter=spread),
+            "subject": Prior((self.inputs + self.HIDDEN, self.RANK)),
+            "choice": Prior((width, self.RANK), jitter=max(width, 1) ** -0.5),
+            "popularity": Prior((width,)),
+        }
+
+    def log_probs(self, params: Params, x: Tensor) -> Tensor:
+        features = self.features.to(x)
+        hidden = torch.tanh(x @ params["hidden"][1:] + params["hidden"][0])
+        subject = torch.cat([x, hidden], -1) @ params["subject"]
+        logits = subject @ (features @ params["choice"]).T
+        return (logits + (features @ params["popularity"] + self.shares.to(x).log())).log_softmax(-1)
+
+    def forward(self, x: Tensor, chosen: Tensor | None = None) -> Tensor:
+        logits = self.log_probs(self.sample(x, self.site), x)
+        with pyro.plate("rows", len(x)):
+            return pyro.sample(self.site, dist.Categorical(logits=logits), obs=chosen)
+
+
+class CandidatePropensity(ChoicePropensity):
+    """q(j | x) over the candidates, or over the arms given treatment."""
+
+    site = "candidate"
+
+
+class DosePropensity(ChoicePropensity):
+    """f(p | x, j) over cells of the dose, smooth across neighbouring cells."""
+
+    site = "dose"
+
+    @staticmethod
+    def describe(points: Tensor) -> Tensor:
+        """Features of the cells at `points`: a quadratic, which holds a Normal, plus bumps."""
+        rank = torch.linspace(0, 1, len(points)).to(points)
+        bumps = torch.exp(-30 * (rank[:, None] - torch.linspace(0, 1, 8).to(points)) ** 2)
+        ends = torch.stack([rank == 0, rank == 1], 1)
+        return torch.column_stack([3 * points, points**2, 2 * bumps, ends])

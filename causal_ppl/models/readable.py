@@ -1,0 +1,130 @@
+"""Leaves that print as formulas: constants, affine sums and dose curves."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from causal_ppl.frames.features import DOSE, TREATED
+from causal_ppl.frames.log import Inputs
+from causal_ppl.models.primitive import Leaf, Linear, Params, Primitive, Prior, View, number, total
+
+
+class Constant(Linear):
+    """One learned number."""
+
+    cost = 0.0
+
+    def __init__(self, *, scale: float = 3.0, start: float = 0.0) -> None:
+        super().__init__(scale=scale, start=start)
+
+    def priors(self) -> dict[str, Prior]:
+        return {"weight": Prior((1,), self.settings["scale"], start=self.settings["start"])}
+
+    def features(self, inputs: Inputs) -> Tensor:
+        return inputs.x.new_ones((1, *inputs.x.shape[:-1]))
+
+    def describe(self, view: View, scale: float) -> str:
+        return number(scale * view.values[self]["weight"][0])
+
+
+class Treated(Primitive):
+    """1 on treated rows and 0 on controls: the paper's `subset(v, {0})`."""
+
+    cost = 0.0
+
+    def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
+        return inputs.action[..., 0]
+
+    @property
+    def reads_action(self) -> bool:
+        return True
+
+    def describe(self, view: View, scale: float) -> str:
+        if view.treated is not None:
+            return number(scale * view.treated)
+        name = view.names[TREATED].name
+        return name if scale == 1 else f"{number(scale)} * ({name})"
+
+
+class Affine(Leaf, Linear):
+    """A weighted sum of centred columns, plus a bias if asked for.
+
+    Args:
+        columns: As for `Leaf`.
+        scale: A fixed prior scale. By default the evidence chooses one, and lets a few columns
+            stand out from it.
+        bias: Add an intercept.
+    """
+
+    cost = 2.0
+
+    def __init__(self, *, columns: Any = None, scale: float | None = None, bias: bool = False):
+        super().__init__(columns=columns, scale=scale, bias=bias)
+
+    def priors(self) -> dict[str, Prior]:
+        shape, scale = (len(self.columns) + self.settings["bias"],), self.settings["scale"]
+        if scale is not None:
+            return {"weight": Prior(shape, scale)}
+        return {"weight": Prior(shape, 0.3, tuned=True, sparse=shape[0] > 3)}
+
+    def features(self, inputs: Inputs) -> Tensor:
+        columns = inputs.columns(self.columns).movedim(-1, 0)
+        if self.settings["bias"]:
+            return torch.cat([columns, columns.new_ones((1, *columns.shape[1:]))])
+        return columns
+
+    def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
+        weight, count = params["weight"], len(self.columns)
+        value = inputs.project(self.columns, weight[:count])
+        return value + weight[count] if self.settings["bias"] else value
+
+    def describe(self, view: View, scale: float) -> str:
+        weights = view.values[self]["weight"]
+        constant = float(weights[-1]) if self.settings["bias"] else 0.0
+        parts = []
+        for column, weight in zip(self.columns, weights.tolist(), strict=False):
+            feature = view.names[column]
+            if column == TREATED and view.treated is not None:
+                constant += weight * view.treated
+            elif feature.kind == "flag":
+                constant -= weight * feature.center
+                name = f"({feature.name})" if " " in feature.name else feature.name
+                parts.append((abs(weight) / 2, f"{number(scale * weight)} * {name}"))
+            else:
+                name = f"({feature.offset_text(0)})" if feature.center else feature.name
+                parts.append((abs(weight), f"{number(scale * weight / feature.scale)} * {name}"))
+        ranked = [text for _, text in sorted(parts, reverse=True)]
+        if len(ranked) > 12:
+            ranked[10:] = [f"({len(ranked) - 10} smaller terms)"]
+        return total([number(scale * constant), *ranked])
+
+
+class Curve(Linear):
+    """A smooth function of the dose between `low` and `high`; zero on control rows."""
+
+    cost = 2.0
+    BUMPS = 10
+
+    def __init__(self, *, low: float, high: float, start: float = 0.0) -> None:
+        super().__init__(low=low, high=high, start=start)
+
+    def priors(self) -> dict[str, Prior]:
+        return {"weight": Prior((self.BUMPS,), 0.5, tuned=True, start=self.settings["start"])}
+
+    def features(self, inputs: Inputs) -> Tensor:
+        low, high = self.settings["low"], self.settings["high"]
+        place = (inputs.action[..., 1].clamp(low, high) - low) / (high - low) * (self.BUMPS - 3) + 1
+        distance = place[..., None] - torch.arange(self.BUMPS).to(place)
+        return (torch.exp(-0.4 * distance**2) * inputs.action[..., :1]).movedim(-1, 0)
+
+    @property
+    def reads_action(self) -> bool:
+        return True
+
+    def describe(self, view: View, scale: float) -> str:
+        doses = torch.linspace(self.settings["low"], self.settings["high"], 5, dtype=torch.float64)
+        inputs = Inputs(doses[:, None], torch.stack([torch.ones_like(doses), doses], 1))
+        values, dose = scale * self.compute(view.values[self], inputs), view.names[DOSE]
+        pairs = zip(doses.tolist(), values, strict=True)
+        return f"curve({dose.name}; {', '.join(f'{dose.value_text(d)}: {number(v)}' for d, v in pairs)})"
