@@ -24,7 +24,6 @@ class CausalWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep the call."""
 
-
     package, level = str(Path(__file__).parent), 1
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_filename.startswith(package):

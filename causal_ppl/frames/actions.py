@@ -142,7 +142,7 @@ class Actions:
                 "Describe them with `candidate_features`.",
             )
         flagged = seen if len(seen) <= FLAGGED_CANDIDATES or not describe.features else []
-        return replace(self, describe=describe, flagged=tuple(flagged)).offering(catalogue)[0]
+        return replace(self, describe=describe, flagged=tuple(flagged))._offering(catalogue)
 
     def _checked(self, catalogue: Any) -> pd.DataFrame:
         catalogue = as_frame(catalogue, "candidates")
@@ -157,12 +157,33 @@ class Actions:
             )
         return catalogue.iloc[np.argsort(np.array(keys), kind="stable")]
 
-    def offering(self, catalogue: Any) -> tuple["Actions", np.ndarray]:
-        """These actions with another catalogue, and which entries have familiar features."""
+    def restricted(self, candidates: Any) -> tuple["Actions", Tensor]:
+        """These actions with a list of known ids, or with another catalogue.
+
+        Also gives each option's number among the present ones, or -1 if it is new.
+        """
+        if isinstance(candidates, list | tuple | pd.Index | np.ndarray) and len(candidates):
+            role = "arm" if self.candidate is None else "candidate"
+            chosen = np.unique(
+                positions(pd.Series(candidates, name="candidates"), self.labels, role)
+            )
+            same = torch.tensor([0, *(chosen + 1)])
+            return replace(
+                self, labels=tuple(self.labels[i] for i in chosen), options=self.options[same]
+            ), same
+        if self.candidate is None:
+            raise ValueError(f"`candidates` must be a list from {listing(self.labels, 20)}.")
+        offered = self._offering(candidates)
+        place = {level_key(label): i + 1 for i, label in enumerate(self.labels)}
+        return offered, torch.tensor(
+            [0, *(place.get(level_key(label), -1) for label in offered.labels)]
+        )
+
+    def _offering(self, catalogue: Any) -> "Actions":
         catalogue = self._checked(catalogue)
-        features, familiar = self.describe.encode(catalogue, "catalogue")
+        features = self.describe.encode(catalogue, "catalogue")[0]
         labels = tuple(catalogue.index.tolist())
-        return replace(self, labels=labels, options=self._table(labels, features)), familiar
+        return replace(self, labels=labels, options=self._table(labels, features))
 
     def _table(self, labels: Sequence[Any], features: Tensor) -> Tensor:
         keys = np.array([level_key(label) for label in labels])
@@ -186,7 +207,9 @@ class Actions:
         option = _arm_codes(frame, self.arms)
         if self.candidate is not None:
             treated = option > 0
-            option[treated] = 1 + positions(frame[self.candidate][treated], self.labels, "candidate")
+            option[treated] = 1 + positions(
+                frame[self.candidate][treated], self.labels, "candidate"
+            )
         return option
 
     def read_doses(self, frame: pd.DataFrame, treated: np.ndarray) -> Tensor:

@@ -97,6 +97,13 @@ def refuse_missing(name: Any, missing: np.ndarray, role: str) -> None:
         )
 
 
+def is_blank(column: pd.Series) -> np.ndarray:
+    blank = column.isna().to_numpy()
+    if pd.api.types.is_string_dtype(column.dtype):
+        return blank | (column.astype(str).str.strip() == "").to_numpy(dtype=bool, na_value=True)
+    return blank
+
+
 def read_labels(column: pd.Series) -> tuple[np.ndarray, list[Any]]:
     """A code per row, -1 where missing or blank, and the label of each code."""
     try:

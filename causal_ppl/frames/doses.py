@@ -1,5 +1,6 @@
 """The scale of a dose, and the cells into which logged doses are grouped."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,7 @@ class Doses:
     upper: Tensor
     nodes: Tensor
     shares: Tensor
+    median: float
 
     @classmethod
     def learn(cls, name: Hashable, doses: np.ndarray) -> "Doses":
@@ -54,7 +56,15 @@ class Doses:
             (torch.tensor(part) - feature.center) / feature.scale for part in (*bounds, nodes)
         )
         shares = torch.tensor(np.array([len(group) for group in groups]) / len(ordered))
-        return cls(feature, torch.tensor(points), lower, upper, inner, shares)
+        return cls(
+            feature,
+            torch.tensor(points),
+            lower,
+            upper,
+            inner,
+            shares,
+            float(ordered[len(ordered) // 2]),
+        )
 
     @property
     def points(self) -> Tensor:
@@ -65,8 +75,18 @@ class Doses:
         return bool((self.lower == self.upper).all())
 
     def encode(self, doses: Any) -> Tensor:
-        values = doses.double() if isinstance(doses, Tensor) else torch.tensor(np.array(doses, float))
+        values = (
+            doses.double() if isinstance(doses, Tensor) else torch.tensor(np.array(doses, float))
+        )
         return (values - self.feature.center) / self.feature.scale
+
+    def decode(self, doses: Tensor) -> np.ndarray:
+        """Doses in their own units, with a logged level coming back exactly."""
+        doses = doses.cpu()
+        nearest = self.cell(doses)
+        values = doses * self.feature.scale + self.feature.center
+        rounded = values.round(decimals=12 - math.ceil(math.log10(float(self.values.abs().max()))))
+        return self.values[nearest].where(self.points[nearest] == doses, rounded).numpy()
 
     def covers(self, doses: Tensor) -> Tensor:
         """Whether each dose is a logged level, or inside the logged range."""

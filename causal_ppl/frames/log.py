@@ -69,12 +69,22 @@ class Log:
     def __getitem__(self, rows: Any) -> "Log":
         return self._map(lambda tensor: tensor[rows])
 
+    @classmethod
+    def joined(cls, logs: list["Log"]) -> "Log":
+        """Subjects from several logs, one after another."""
+        names = ("x", "option", "dose", "y", "weight")
+        known = {key: torch.cat([log.known[key] for log in logs]) for key in logs[0].known}
+        columns = {name: torch.cat([getattr(log, name) for log in logs]) for name in names}
+        return cls(**columns, options=logs[0].options, known=known)
+
     def to(self, device: str | torch.device) -> "Log":
         return replace(self._map(lambda tensor: tensor.to(device)), options=self.options.to(device))
 
     def _map(self, change: Any) -> "Log":
         values = {part.name: getattr(self, part.name) for part in fields(self)}
-        changed = {k: change(v) for k, v in values.items() if isinstance(v, Tensor) and k != "options"}
+        changed = {
+            k: change(v) for k, v in values.items() if isinstance(v, Tensor) and k != "options"
+        }
         return replace(self, **changed, known={k: change(v) for k, v in self.known.items()})
 
     @property

@@ -40,7 +40,9 @@ class Roles:
         limits.refuse_above(len(frame), limits.MAX_ROWS, "rows", "Fit on a random sample.")
         limits.refuse_above(len(self.covariates), limits.MAX_COVARIATES, "covariates", "Use fewer.")
         limits.refuse_above(len(self.outcomes), limits.MAX_OUTCOMES, "outcomes", "Use fewer.")
-        single = {role: getattr(self, role) for role in ("treatment", "dose", "candidate", "weights")}
+        single = {
+            role: getattr(self, role) for role in ("treatment", "dose", "candidate", "weights")
+        }
         uses = [
             *(("covariate", name) for name in self.covariates),
             *(("outcome", name) for name in self.outcomes),
@@ -63,8 +65,10 @@ class Roles:
     def usable_rows(self, frame: pd.DataFrame) -> tuple[np.ndarray, list[str]]:
         """Which rows count, and a note on each kind of row that does not."""
         self.check(frame)
-        empty = frame[self.outcomes[0]].isna().to_numpy(copy=True)
-        empty[empty] = frame[empty].map(lambda cell: pd.isna(cell) is True or _blank(cell)).all(axis=1)
+        empty = np.ones(len(frame), dtype=bool)
+        for column in (frame[self.outcomes[0]], *(column for _, column in frame.items())):
+            if empty.any():
+                empty[empty] = columns.is_blank(column[empty])
         keep = ~empty
         notes = [f"{empty.sum():,} wholly empty rows were left out."] if empty.any() else []
         if self.weights is not None:
@@ -80,10 +84,6 @@ class Roles:
         return keep, notes
 
 
-def _blank(cell: Any) -> bool:
-    return isinstance(cell, str) and not cell.strip()
-
-
 @dataclass(frozen=True)
 class Schema:
     """Roles with their learned encodings."""
@@ -95,8 +95,12 @@ class Schema:
     @classmethod
     def learn(cls, frame: pd.DataFrame, roles: Roles, catalogue: Any = None) -> "Schema":
         if len(frame) < limits.MIN_ROWS:
-            raise ValueError(f"A fit needs {limits.MIN_ROWS} usable rows; the data has {len(frame)}.")
-        arms = None if roles.treatment is None else Arms.learn(frame[roles.treatment], roles.control)
+            raise ValueError(
+                f"A fit needs {limits.MIN_ROWS} usable rows; the data has {len(frame)}."
+            )
+        arms = (
+            None if roles.treatment is None else Arms.learn(frame[roles.treatment], roles.control)
+        )
         actions = Actions.learn(
             frame, arms, roles.dose, roles.candidate, roles.candidate_features, catalogue
         )

@@ -27,13 +27,17 @@ class Adam:
         self.steps += 1
         rate *= (1 - 0.99**self.steps) ** 0.5 / (1 - 0.9**self.steps)
         with torch.no_grad():
-            for tensor, slope, first, second in zip(self.tensors, slopes, *self.moments, strict=True):
+            for tensor, slope, first, second in zip(
+                self.tensors, slopes, *self.moments, strict=True
+            ):
                 first.lerp_(slope, 0.1)
                 second.lerp_(slope * slope, 0.01)
                 tensor.addcdiv_(first, second.sqrt().add_(1e-6), value=-rate)
 
 
-def first_values(priors: dict[str, Prior], like: Tensor, rng: np.random.Generator) -> dict[str, Tensor]:
+def first_values(
+    priors: dict[str, Prior], like: Tensor, rng: np.random.Generator
+) -> dict[str, Tensor]:
     return {
         key: like.new_tensor(rng.normal(prior.start, prior.jitter, prior.shape)).requires_grad_()
         for key, prior in priors.items()
@@ -84,8 +88,12 @@ def fit_choices(
         rows = torch.from_numpy(rng.integers(held, len(x), BATCH))
         with torch.enable_grad():
             # A lasso on the subject's side, since most covariates play no part in the choice.
-            shrink = sum(params[key][: x.shape[1] + 1].norm(dim=1).sum() for key in ("hidden", "subject"))
-            adam.step(shrink * 0.3 / len(x) ** 0.5 - fit_of(rows).mean(), 0.03 / (1 + step / 100 + waited))
+            shrink = sum(
+                params[key][: x.shape[1] + 1].norm(dim=1).sum() for key in ("hidden", "subject")
+            )
+            adam.step(
+                shrink * 0.3 / len(x) ** 0.5 - fit_of(rows).mean(), 0.03 / (1 + step / 100 + waited)
+            )
         if step % CHECK_EVERY == 0:
             with torch.no_grad():
                 checked = fit_of(slice(held))

@@ -46,7 +46,11 @@ def jacobian(program: Program, flat: Tensor, inputs: Inputs) -> Tensor:
     places = [spans[site.node, site.key] for site in curved.sites]
     with torch.enable_grad():
         blocks = [
-            flat[place].to(result).reshape(site.prior.shape).expand(rows, *site.prior.shape).requires_grad_()
+            flat[place]
+            .to(result)
+            .reshape(site.prior.shape)
+            .expand(rows, *site.prior.shape)
+            .requires_grad_()
             for site, place in zip(curved.sites, places, strict=True)
         ]
         total = torch.vmap(one_row)(blocks, inputs).sum()

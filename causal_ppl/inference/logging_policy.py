@@ -53,16 +53,21 @@ class DoseRanges:
         return cls(columns[0].long(), columns[1].float(), columns[2].clone(), columns[3].clone())
 
     def allows(self, x: Tensor, option: Tensor, doses: Tensor) -> Tensor:
-        """Shape (rows, options, doses), for `option` shaped (rows, options)."""
+        """Shape (rows, options, doses), for `option` and `doses` with a row each or one in all."""
+        allowed = torch.ones((), dtype=torch.bool, device=x.device)
         if not len(self.column):
-            return torch.ones((), dtype=torch.bool, device=x.device)
-        on_option = self.column == x.shape[1]
-        outside = (doses < self.low[:, None].to(doses) - 1e-6) | (doses > self.high[:, None].to(doses) + 1e-6)
-        level = self.level.to(x.device)
-        subject = (x[:, self.column[~on_option]].float() == level[~on_option]).float()
-        chosen = (option[..., None] == level[on_option]).float()
-        broken = (subject @ outside[~on_option].float())[:, None] + chosen @ outside[on_option].float()
-        return broken == 0
+            return allowed
+        on_option, level = self.column == x.shape[1], self.level.to(x.device)
+        subject = x[:, None, self.column[~on_option]].float() == level[~on_option]
+        for applies, side in (
+            (subject, ~on_option),
+            (option[..., None] == level[on_option], on_option),
+        ):
+            if side.any():
+                low = self.low[side].to(doses).where(applies, -torch.inf).amax(-1, keepdim=True)
+                high = self.high[side].to(doses).where(applies, torch.inf).amin(-1, keepdim=True)
+                allowed = allowed & (doses[:, None] >= low - 1e-9) & (doses[:, None] <= high + 1e-9)
+        return allowed
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,9 @@ class LoggingPolicy:
         found = {factor.column for term in fit.program.terms for factor in term}
         for site in fit.program.sites:
             if isinstance(site.node, Leaf):
-                found |= {c for c, yes in zip(site.node.columns, clear[site.span], strict=True) if yes}
+                found |= {
+                    c for c, yes in zip(site.node.columns, clear[site.span], strict=True) if yes
+                }
         return tuple(sorted(found))
 
     def _expected(self, log: Log) -> Tensor:
@@ -141,9 +148,15 @@ class LoggingPolicy:
         place = (option - 1).clamp(min=0)
         rows = chunks(len(log), len(self.option.shares))
         given = torch.cat([self.options(log[r]).gather(1, place[r, None])[:, 0] for r in rows])
-        safe = given if "options" in log.known else given.clamp(min=FLOOR * self.option.shares.to(given)[place])
+        safe = (
+            given
+            if "options" in log.known
+            else given.clamp(min=FLOOR * self.option.shares.to(given)[place])
+        )
         if "option" in log.known:
-            given, safe = (torch.where(option == log.option, log.known["option"], p) for p in (given, safe))
+            given, safe = (
+                torch.where(option == log.option, log.known["option"], p) for p in (given, safe)
+            )
         return arm * given.where(option > 0, 1.0), clipped * safe.where(option > 0, 1.0)
 
     def arm_support(self, log: Log) -> tuple[Tensor, Tensor]:
@@ -155,23 +168,29 @@ class LoggingPolicy:
         shares = self.option.shares.to(log.weight)
         return self.options(log) >= FLOOR * shares
 
-    def dose_support(self, x: Tensor, option: Tensor, option_columns: Tensor, doses: Tensor) -> Tensor:
-        """Shape (rows, options, doses). `option` numbers the logged options, and is -1 if new."""
+    def dose_support(
+        self, x: Tensor, option: Tensor, option_columns: Tensor, doses: Tensor
+    ) -> Tensor:
+        """Shape (rows, options, doses); `option` and `doses` have a row each, or one in all."""
         assert self.doses is not None and self.ranges is not None
-        cell = self.doses.cell(doses)
-        seen = self.cells(x[:, None], option_columns)[..., cell] >= 5 * FLOOR * self.doses.shares.to(x)[cell]
-        return seen & self.doses.covers(doses) & self.ranges.allows(x, option, doses)
+        seen = self.cells(x[:, None], option_columns) >= 5 * FLOOR * self.doses.shares.to(x)
+        seen = seen.gather(2, self.doses.cell(doses)[:, None].expand(*seen.shape[:2], -1))
+        return seen & self.doses.covers(doses)[:, None] & self.ranges.allows(x, option, doses)
 
-    def supports(self, log: Log, option: int, dose: Tensor | None) -> Tensor:
-        """Whether the log has rows comparable to each of these under one action."""
-        untreated, treated = self.arm_support(log)
-        if option == 0:
-            return untreated
-        supported = treated & self.option_support(log)[:, option - 1]
-        if dose is None:
-            return supported
-        options = log.option.new_full((len(log), 1), option)
-        return supported & self.dose_support(log.x, options, log.options[options], dose.reshape(1).to(log.dose))[:, 0, 0]
+    def supports(self, log: Log) -> Tensor:
+        """Whether similar subjects were logged with each row's action."""
+
+        def of_chunk(part: Log) -> Tensor:
+            untreated, treated = self.arm_support(part)
+            option = part.option[:, None]
+            treated = treated & self.option_support(part).gather(1, (option - 1).clamp(min=0))[:, 0]
+            if self.doses is not None:
+                treated &= self.dose_support(
+                    part.x, option, part.options[option], part.dose[:, None]
+                )[:, 0, 0]
+            return treated.where(part.treated, untreated)
+
+        return torch.cat([of_chunk(log[rows]) for rows in chunks(len(log), 32 + len(log.options))])
 
 
 def fit_logging_policy(
@@ -182,7 +201,9 @@ def fit_logging_policy(
     uniform_dose: bool = False,
 ) -> tuple[LoggingPolicy, Log]:
     """Learn the logging policy. Also returns the log with its out-of-fold propensity columns."""
-    share = float((log.weight * log.treated).sum() / log.weight.sum()) if not log.treated.all() else 1.0
+    share = (
+        float((log.weight * log.treated).sum() / log.weight.sum()) if not log.treated.all() else 1.0
+    )
     known = log.known.get("treated")
     arm = expected = None
     if share < 1 and (known is None or known.min() < known.max()):
@@ -198,7 +219,9 @@ def fit_logging_policy(
         logged = torch.bincount(log.option, minlength=len(log.options))[1:] > 0
         option = replace(option, shares=logged.double() / logged.sum() + 1e-12)
         if not uniform_option:
-            option = fit_choices(treated.x, treated.option - 1, treated.weight, option.features, rng)
+            option = fit_choices(
+                treated.x, treated.option - 1, treated.weight, option.features, rng
+            )
     if doses is not None:
         features, ranges = DosePropensity.describe(doses.points), DoseRanges.learn(treated)
         if uniform_dose:
@@ -224,7 +247,7 @@ def _fit_assignment(
     blind = replace(log.given(0), cluster=None, options=log.options[:1, :2], known={})
     if log.cluster is not None:
         blind = replace(blind, weight=log.weight / _design_effect(log, target))
-    mixture = synthesise(blind, target, family.of(target), Recipe(max_depth=3), rng, quick=True)
+    mixture = synthesise(blind, target, family.of(target), Recipe(max_depth=3), rng, effort="quick")
     fit, fold = mixture.fits[0], log.folds(FOLDS, rng)
     parts = []
     for rows in (fold == k for k in fold.unique()):
@@ -244,4 +267,6 @@ def _design_effect(log: Log, target: Tensor) -> float:
     """How many rows one cluster's assignments are worth: its size, if it is treated as a whole."""
     assert log.cluster is not None
     centred = target - target.mean()
-    return max(1.0, float(torch.bincount(log.cluster, centred).square().sum() / centred.square().sum()))
+    return max(
+        1.0, float(torch.bincount(log.cluster, centred).square().sum() / centred.square().sum())
+    )

@@ -1,7 +1,7 @@
 """The weighted fits: the outcome model of both estimators."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -38,12 +38,17 @@ class Mixture:
     capped: bool = False
     chains: Chains | None = None
 
-    def mean(self, inputs: Inputs) -> Tensor:
-        """The expected outcome. The inputs may cross subjects with actions."""
+    @property
+    def centre(self) -> float:
+        return 0.0 if self.family.link else self.family.center
+
+    def mean(self, inputs: Inputs, centred: bool = False) -> Tensor:
+        """The expected outcome, less `centre` if asked. Inputs may cross subjects with actions."""
+        family = replace(self.family, center=self.family.center - centred * self.centre)
         total = inputs.x.new_zeros(())
         for fit, weight in zip(self.fits, self.weights, strict=True):
             value = fit.program.compute(fit.program.unpack(fit.mean.to(inputs.x)), inputs)
-            total = total + weight * self.family.mean(value)
+            total = total + weight * family.mean(value)
         return total
 
     def predict(self, log: Log) -> Tensor:
@@ -60,7 +65,9 @@ class Mixture:
             weights = means.new_tensor(self.weights)
             mean = means[0] + weights @ (means - means[0])
             variance = weights @ (variances + (means - mean) ** 2)
-            return (mean, variance) if self.chains is None else self._corrected(mean, variance, sides)
+            return (
+                (mean, variance) if self.chains is None else self._corrected(mean, variance, sides)
+            )
 
         width = max(fit.program.size for fit in self.fits)
         results = [of_chunk(rows) for rows in chunks(len(log), width)]
@@ -72,7 +79,9 @@ class Mixture:
             return fit.program, torch.arange(fit.program.size)
         program = Program(Add(*(node for node in fit.program.addends if node.reads_action)))
         spans = {(site.node, site.key): site.span for site in fit.program.sites}
-        index = [i for site in program.sites for i in range(fit.program.size)[spans[site.node, site.key]]]
+        index = [
+            i for site in program.sites for i in range(fit.program.size)[spans[site.node, site.key]]
+        ]
         return program, torch.tensor(index, dtype=torch.long)
 
     def _laplace(self, fit: Fit, sides: list[Inputs]) -> Moments:

@@ -52,10 +52,14 @@ def pool(
     matrix, vector, base, response = marginalise(joint, target, kept)
     factor = torch.linalg.cholesky(joint[:kept, :kept])
     training_loss = -float(likelihood.log_prob(value, anchor.noise))
-    bare = training_loss + sparsity_cost(program, precision) + float(
-        (slope + curvature @ flat / 2) @ flat
-        - (base @ target[:kept] + precision[:kept].log().sum()) / 2
-        + factor.diagonal().log().sum()
+    bare = (
+        training_loss
+        + sparsity_cost(program, precision)
+        + float(
+            (slope + curvature @ flat / 2) @ flat
+            - (base @ target[:kept] + precision[:kept].log().sum()) / 2
+            + factor.diagonal().log().sum()
+        )
     )
 
     mean, second, members = torch.zeros_like(vector), torch.zeros_like(matrix), []
@@ -83,7 +87,9 @@ def pool(
         return fit, members
     fit = _settled(fit, anchor, likelihood, rng)
     shift = fit.mean[:kept] - pooled[:kept]
-    return fit, [replace(m, mean=torch.cat([m.mean[:kept] + shift, m.mean[kept:]])) for m in members]
+    return fit, [
+        replace(m, mean=torch.cat([m.mean[:kept] + shift, m.mean[kept:]])) for m in members
+    ]
 
 
 def _settled(fit: Fit, anchor: Fit, likelihood: Likelihood, rng: np.random.Generator) -> Fit:

@@ -71,7 +71,9 @@ class Pricer:
             free[own.span] = site.name in inside
         precision = fit.precision[free]
         spread = torch.logdet(fit.covariance[free][:, free]) + precision.log().sum()
-        occam = float(precision @ fit.mean[free] ** 2 - spread) / 2 + sparsity_cost(holes, precision)
+        occam = float(precision @ fit.mean[free] ** 2 - spread) / 2 + sparsity_cost(
+            holes, precision
+        )
         return fit.score - occam - self.terms.cost_scale * sum(node.cost for node in holes.nodes)
 
     def pruned(self, fit: Fit) -> Fit:

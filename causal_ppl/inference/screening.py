@@ -30,7 +30,13 @@ class _Table:
             size = np.bincount(codes, minlength=self.bins)
             middle = np.bincount(codes, value, self.bins) / np.maximum(size, 1)
             offset = middle - cuts[:, None]
-            forms = [offset > 0, offset <= 0, offset.clip(0), (-offset).clip(0), middle + 0 * offset]
+            forms = [
+                offset > 0,
+                offset <= 0,
+                offset.clip(0),
+                (-offset).clip(0),
+                middle + 0 * offset,
+            ]
             shapes[position, :, : len(cuts)] = np.stack(forms[: len(self.kinds)])
             orders.append(np.argsort(codes, kind="stable"))
             sizes.append(size)
@@ -63,7 +69,9 @@ class Screen:
     def __init__(self, inputs: Inputs, columns: Sequence[int]) -> None:
         self.inputs = inputs
         treated = (inputs.action[:, 0] > 0).cpu().numpy()
-        values = {c: inputs.columns((c,))[:, 0].double().cpu().numpy() for c in columns if c != TREATED}
+        values = {
+            c: inputs.columns((c,))[:, 0].double().cpu().numpy() for c in columns if c != TREATED
+        }
         # Controls have no dose and no candidate, so knots on those come from treated rows.
         found = {c: _knots(value if c >= 0 else value[treated]) for c, value in values.items()}
         self.knots = {column: cuts for column, cuts in found.items() if len(cuts)}
@@ -85,7 +93,9 @@ class Screen:
     ) -> list[tuple[Term, Factor]]:
         """About the `count` most promising extensions, with Gumbel noise on their ranks."""
         features = Terms(terms=parents).features(self.inputs).float().T.contiguous()
-        moments = torch.cat([features * score.float()[:, None], features**2 * information.float()[:, None]], 1)
+        moments = torch.cat(
+            [features * score.float()[:, None], features**2 * information.float()[:, None]], 1
+        )
         centred = torch.tensor(in_model).to(moments)
         depth = np.array([len(parent) for parent in parents])
         found = []
@@ -148,7 +158,8 @@ class Screen:
         result: dict[Term, float] = {}
         for term, weight in weights.items():
             new = make_term(
-                f._replace(knot=moved.get((f.column, f.knot), f.knot)) if f.is_test else f for f in term
+                f._replace(knot=moved.get((f.column, f.knot), f.knot)) if f.is_test else f
+                for f in term
             )
             result[new] = result.get(new, 0.0) + weight
         return result

@@ -90,7 +90,9 @@ class Sweep:
                 empty = np.log(slots.count(None) + (old is not None))
                 top = max(odds.max(), empty)
                 chances = np.exp(odds - top).cumsum()
-                drawn = int(chances.searchsorted(rng.random() * (chances[-1] + np.exp(empty - top))))
+                drawn = int(
+                    chances.searchsorted(rng.random() * (chances[-1] + np.exp(empty - top)))
+                )
                 new = drawn if drawn < len(odds) else None
             if new != old:
                 for term in (old, new):

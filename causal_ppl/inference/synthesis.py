@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -11,7 +10,7 @@ from causal_ppl.frames.features import DOSE
 from causal_ppl.frames.log import Log
 from causal_ppl.inference import derivatives
 from causal_ppl.inference.mixture import Mixture
-from causal_ppl.inference.pooling import Member, pool
+from causal_ppl.inference.pooling import Member, member_program, pool
 from causal_ppl.inference.pricing import Pricer, shape_of
 from causal_ppl.inference.screening import Screen
 from causal_ppl.inference.search import search
@@ -33,6 +32,7 @@ CHAINS = 4
 ROUNDS = 8
 BURN = 3
 TEMPER = 0.7
+BEST_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -82,15 +82,17 @@ def synthesise(
     *,
     parents: tuple[int, ...] = (),
     like: Mixture | None = None,
-    quick: bool = False,
+    effort: str = "full",
     n_jobs: int | None = None,
     bar: tqdm | None = None,
 ) -> Mixture:
     """Find and average the programs for `y`.
 
-    With `like`, that mixture's best skeleton is retrained from nothing instead of searched for.
-    With `quick`, one greedy choice of terms stands for the average over many.
+    `effort` is "full", "lean" (one short chain of terms for each skeleton) or "quick" (one greedy
+    choice of terms). With `like` there is no search of skeletons: a quick fit retrains that
+    mixture's leading skeleton from nothing, and the others continue from its fits.
     """
+    quick = effort == "quick"
     everything = likelihood = Likelihood.of(log, y, family)
     if len(log) > SEARCH_ROWS:
         rows = everything.sample_order[:SEARCH_ROWS].sort().values
@@ -99,20 +101,38 @@ def synthesise(
     if recipe.program is not None:
         root = recipe.program
         program = fixed_program(root, pricer.setting) if isinstance(root, str) else Program(root)
-        return _single(pricer.terms.priced(fit_program(program, everything, rng, steps=100)), family)
+        return _single(
+            pricer.terms.priced(fit_program(program, everything, rng, steps=100)), family
+        )
 
     capped = False
-    if like is not None:
+    if like is not None and quick:
         leaders = [pricer.train(like.fits[0].program.skeleton, rounds=ROUNDS)]
+    elif like is not None:
+        leaders = sorted(_continued(like, pricer), key=lambda fit: fit.score)
     else:
         leaders, capped = _search(pricer, quick)
     weights = _weights(leaders, likelihood)
-    return replace(_average(leaders, weights, pricer, everything, quick, n_jobs), capped=capped)
+    return replace(_average(leaders, weights, pricer, everything, effort, n_jobs), capped=capped)
+
+
+def _continued(like: Mixture, pricer: Pricer) -> list[Fit]:
+    """Each skeleton of a mixture, with its best terms, trained further on the pricer's rows."""
+    fits: dict[tuple, Fit] = {}
+    for member in like.members:
+        fit = like.fits[member.fit]
+        if (key := shape_of(fit.program.skeleton)) not in fits:
+            program, mean = member_program(fit, member)
+            start = replace(fit.start, mean=program.unpack(mean))
+            fits[key] = pricer.train(program, start, rounds=4)
+    return list(fits.values())
 
 
 def _single(fit: Fit, family: Family) -> Mixture:
     terms = tuple(range(len(fit.program.terms)))
-    return Mixture(family, (fit,), (1.0,), (Member(0, terms, fit.mean, fit.loss, fit.cost, 1.0),), fit)
+    return Mixture(
+        family, (fit,), (1.0,), (Member(0, terms, fit.mean, fit.loss, fit.cost, 1.0),), fit
+    )
 
 
 def _search(pricer: Pricer, quick: bool) -> tuple[list[Fit], bool]:
@@ -124,9 +144,13 @@ def _search(pricer: Pricer, quick: bool) -> tuple[list[Fit], bool]:
         return [first], False
     pricer.setting = replace(pricer.setting, screened=_relevant(first, pricer.setting))
     pricer.fits[shape_of(opening)] = first
-    start = [p for program in pricer.grammar.start(pricer.setting) for p in pricer.price(program, None)]
+    start = [
+        p for program in pricer.grammar.start(pricer.setting) for p in pricer.price(program, None)
+    ]
     found = search(start, pricer.expand, MAX_EXPANSIONS, MARGIN)
-    fits = [priced.node[1] for priced in found.complete] + [first] * (pricer.grammar.name != "paper")
+    fits = [priced.node[1] for priced in found.complete] + [first] * (
+        pricer.grammar.name != "paper"
+    )
     return sorted(fits, key=lambda fit: fit.score), found.capped
 
 
@@ -146,7 +170,9 @@ def _weights(fits: list[Fit], likelihood: Likelihood) -> np.ndarray:
     """Weights by score, tempered by the sampling error of each gap to the best."""
     rows = [
         likelihood.log.weight
-        * likelihood.distribution(derivatives.values(f.program, f.mean, likelihood), f.noise).log_prob(likelihood.y)
+        * likelihood.distribution(
+            derivatives.values(f.program, f.mean, likelihood), f.noise
+        ).log_prob(likelihood.y)
         for f in fits
     ]
     errors = np.array([float((row - rows[0]).std()) * len(row) ** 0.5 for row in rows])
@@ -157,7 +183,9 @@ def _weights(fits: list[Fit], likelihood: Likelihood) -> np.ndarray:
     return weights / weights.sum()
 
 
-def _chain(terms: TermSearch, fit: Fit, restart: bool, rounds: int, seed: int) -> tuple[Fit, Fit, list]:
+def _chain(
+    terms: TermSearch, fit: Fit, restart: bool, rounds: int, seed: int
+) -> tuple[Fit, Fit, list]:
     """Sample sets of terms. Returns the best fit met, the last one, and the sets."""
     rng = np.random.default_rng(seed)
     if restart:
@@ -178,21 +206,33 @@ def _average(
     weights: np.ndarray,
     pricer: Pricer,
     everything: Likelihood,
-    quick: bool,
+    effort: str,
     n_jobs: int | None,
 ) -> Mixture:
-    terms, rng = pricer.terms, pricer.rng
+    terms, rng, quick = pricer.terms, pricer.rng, effort == "quick"
     kept = [(fit, weight) for fit, weight in zip(leaders, weights, strict=True) if weight]
     runs = [[(fit, fit, [fit.program.terms])] for fit, _ in kept]
     if pricer.grammar.has("terms") and not quick:
-        large = len(terms.likelihood) > 10_000
-        owners = [i for i, (_, w) in enumerate(kept) for _ in range(1 if large else max(1, round(CHAINS * w)))]
+        large = effort == "lean" or len(terms.likelihood) > 10_000
+        owners = [
+            i
+            for i, (_, w) in enumerate(kept)
+            for _ in range(1 if large else max(1, round(CHAINS * w)))
+        ]
         tasks = [
-            (terms, kept[owner][0], owner in owners[:n], ROUNDS // (2 if large else 1), draw_seed(rng))
+            (
+                terms,
+                kept[owner][0],
+                owner in owners[:n],
+                ROUNDS // (2 if large else 1),
+                draw_seed(rng),
+            )
             for n, owner in enumerate(owners)
         ]
         chains = run_all(_chain, tasks, n_jobs, pricer.bar)
-        runs = [[c for c, o in zip(chains, owners, strict=True) if o == i] for i in range(len(kept))]
+        runs = [
+            [c for c, o in zip(chains, owners, strict=True) if o == i] for i in range(len(kept))
+        ]
 
     fits, shares, members = [], [], []
     for (fit, weight), run in zip(kept, runs, strict=True):
@@ -209,8 +249,14 @@ def _average(
             shares.append(share)
 
     best = min((chain[0] for run in runs for chain in run), key=lambda fit: fit.score)
-    if pricer.grammar.has("terms") and not quick:
+    if pricer.grammar.has("terms") and effort == "full":
         best = pricer.pruned(terms.step(best, rng, greedy=True, offered=best.program.terms)[0])
-    if not quick:
+    if effort == "full":
         best = terms.priced(fit_program(best.program, everything, rng, best.start, steps=2))
+    members.sort(key=lambda member: member.loss + member.cost)
+    if effort == "full":
+        # The best program, which may lack even a constant effect, takes a share of its own.
+        own = replace(_single(best, everything.family).members[0], fit=len(fits), weight=BEST_SHARE)
+        members = [own, *(replace(m, weight=m.weight * (1 - BEST_SHARE)) for m in members)]
+        fits, shares = [*fits, best], [*(share * (1 - BEST_SHARE) for share in shares), BEST_SHARE]
     return Mixture(everything.family, tuple(fits), tuple(shares), tuple(members), best)

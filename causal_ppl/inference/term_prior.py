@@ -27,7 +27,9 @@ class TermPrior:
         factors = list(dict.fromkeys(factor for body in bodies for factor in body))
         place = {factor: position for position, factor in enumerate(factors)}
         depth = max(map(len, bodies), default=0)
-        padded = [[place[f] for f in body] + [len(factors)] * (depth - len(body)) for body in bodies]
+        padded = [
+            [place[f] for f in body] + [len(factors)] * (depth - len(body)) for body in bodies
+        ]
         self.slots = np.array(padded, dtype=int).reshape(len(pool), depth).T.copy()
         self.bodies = [[place[factor] for factor in body] for body in bodies]
         self.column = np.unique([factor.column for factor in factors], return_inverse=True)[1]

@@ -65,7 +65,9 @@ def with_terms(
         if terms := [term for term in weights if is_effect(term) == side]:
             values = torch.tensor([weights[term] for term in terms], dtype=torch.float64)
             nodes[Terms(terms=terms, scale=scale)] = {"weight": values}
-    return (skeleton or fit.program.skeleton).plus(*nodes), replace(start, mean={**start.mean, **nodes})
+    return (skeleton or fit.program.skeleton).plus(*nodes), replace(
+        start, mean={**start.mean, **nodes}
+    )
 
 
 @dataclass
@@ -80,7 +82,9 @@ class TermSearch:
 
     def priced(self, fit: Fit) -> Fit:
         """The fit with its structural cost."""
-        cost = sum(node.cost for node in fit.program.nodes) + cost_of(fit.program.terms, self.screen.knots)
+        cost = sum(node.cost for node in fit.program.nodes) + cost_of(
+            fit.program.terms, self.screen.knots
+        )
         return replace(fit, cost=self.cost_scale * cost)
 
     def step(
@@ -108,7 +112,9 @@ class TermSearch:
                 yield rows, block
 
         slope, curvature = derivatives.normal_equations(blocks(), likelihood, value, fit.noise)
-        *reduced, base, response = marginalise(curvature + precision.diag(), slope + curvature @ flat, kept)
+        *reduced, base, response = marginalise(
+            curvature + precision.diag(), slope + curvature @ flat, kept
+        )
         prior = TermPrior(terms, self.screen.knots)
         own = precision[kept:].cpu().numpy()
         sweep = Sweep(*reduced, own, prior, _surcharge(moments), self.cost_scale)
@@ -124,7 +130,12 @@ class TermSearch:
         solution = torch.from_numpy(sweep.vector * sweep.active).to(flat)
         if likelihood.family.name == "normal" and fit.program.is_linear:
             # The expansion is exact here, so its solution is the place to go on from.
-            fit = replace(fit, program=program.skeleton, mean=base - response @ solution, precision=precision[:kept])
+            fit = replace(
+                fit,
+                program=program.skeleton,
+                mean=base - response @ solution,
+                precision=precision[:kept],
+            )
             chosen = self._moved(fit, chosen, rng)
             steps = 1
         else:
@@ -132,13 +143,20 @@ class TermSearch:
             steps = 3
         program, start = with_terms(fit, chosen)
         fit = fit_program(program, likelihood, rng, start, steps)
-        if steps > 1 and (moved := self._moved(fit, term_weights(fit), rng)).keys() != chosen.keys():
+        if (
+            steps > 1
+            and (moved := self._moved(fit, term_weights(fit), rng)).keys() != chosen.keys()
+        ):
             program, start = with_terms(fit, moved)
             fit = fit_program(program, likelihood, rng, start, 1)
         return self.priced(fit), [*sets[:-1], fit.program.terms]
 
-    def _moved(self, fit: Fit, weights: dict[Term, float], rng: np.random.Generator) -> dict[Term, float]:
-        if not any(f.is_test and len(self.screen.knots.get(f.column, ())) > 1 for t in weights for f in t):
+    def _moved(
+        self, fit: Fit, weights: dict[Term, float], rng: np.random.Generator
+    ) -> dict[Term, float]:
+        if not any(
+            f.is_test and len(self.screen.knots.get(f.column, ())) > 1 for t in weights for f in t
+        ):
             return weights
         program, start = with_terms(fit, weights)
         flat = start.vectors(program, rng)[0].to(fit.mean)
@@ -169,11 +187,18 @@ class TermSearch:
         shorter = [(*term[:i], *term[i + 1 :]) for term in active for i in range(len(term))]
         regated = [make_term((*gate, *body)) for body in bodies for gate in self.gates]
         singles = [
-            make_term((*gate, Factor(c, ABOVE, float(cuts[0])) if len(cuts) == 1 else Factor(c, LINE, 0.0)))
+            make_term(
+                (
+                    *gate,
+                    Factor(c, ABOVE, float(cuts[0])) if len(cuts) == 1 else Factor(c, LINE, 0.0),
+                )
+            )
             for c, cuts in self.screen.knots.items()
             for gate in self.gates
         ]
-        related = [t for t in dict.fromkeys(active + shorter + regated) if len(_body(t)) < self.max_depth]
+        related = [
+            t for t in dict.fromkeys(active + shorter + regated) if len(_body(t)) < self.max_depth
+        ]
         parents = [*self.gates, *_some(related, PARENTS - 16, rng)]
         if self.max_depth > 1:
             parents += _some(singles, min(PARENTS - len(parents), 32), rng)
@@ -187,9 +212,15 @@ class TermSearch:
         place = int(np.searchsorted(cuts, factor.knot))
         low = cuts[place - 1] if place else -np.inf
         high = cuts[place + 1] if place + 1 < len(cuts) else np.inf
-        near = [f.knot for f in in_use if f.column == factor.column and f.kind != LINE and f.is_test == factor.is_test]
+        near = [
+            f.knot
+            for f in in_use
+            if f.column == factor.column and f.kind != LINE and f.is_test == factor.is_test
+        ]
         near = [knot for knot in near if low < knot < high]
-        return factor._replace(knot=min(near, key=lambda k: abs(k - factor.knot))) if near else factor
+        return (
+            factor._replace(knot=min(near, key=lambda k: abs(k - factor.knot))) if near else factor
+        )
 
     def _variations(self, term: Term, rng: np.random.Generator) -> list[Term]:
         body = _body(term)
@@ -201,8 +232,13 @@ class TermSearch:
             changed = [_mirrored(factor)]
             if len(cuts) > 1:
                 place = np.searchsorted(cuts, factor.knot) + rng.integers(-2, 2)
-                knot = float(rng.choice(cuts) if factor.kind == LINE else cuts[place.clip(0, len(cuts) - 1)])
-                changed += [Factor(factor.column, LINE, 0.0), Factor(factor.column, RISE + int(rng.integers(2)), knot)]
+                knot = float(
+                    rng.choice(cuts) if factor.kind == LINE else cuts[place.clip(0, len(cuts) - 1)]
+                )
+                changed += [
+                    Factor(factor.column, LINE, 0.0),
+                    Factor(factor.column, RISE + int(rng.integers(2)), knot),
+                ]
             found += [rest, *(make_term((*rest, new)) for new in changed)]
         return [variation for variation in found if variation != term]
 

@@ -111,7 +111,9 @@ def fit_program(
         occam = factor.diagonal().log().sum() + (precision * mean**2 - precision.log()).sum() / 2
         loss = training_loss + float(occam) + sparsity_cost(program, precision)
         fit = Fit(program, mean, covariance, precision, noise, loss, training_loss)
-        stalled = 0 if loss < best - TOLERANCE * (1 if linear else 4) or step <= untuned else stalled + 1
+        stalled = (
+            0 if loss < best - TOLERANCE * (1 if linear else 4) or step <= untuned else stalled + 1
+        )
         best = loss if step <= untuned else min(best, loss)
         if stalled >= (1 if linear else 4):
             break
@@ -156,7 +158,9 @@ class _Problem:
         else:
             rows, sample = self.sample
             curvature = derivatives.expansion(program, flat, sample, value[rows], noise)[1]
-            slope = derivatives.gradient(program, flat, likelihood, likelihood.score(value, noise)[0])
+            slope = derivatives.gradient(
+                program, flat, likelihood, likelihood.score(value, noise)[0]
+            )
         if not self.penalised:
             return slope, curvature, 0.0, None
         rates = torch.autograd.functional.jacobian(self.penalties, flat, vectorize=True)
@@ -170,7 +174,9 @@ def _tuned(program: Program, mean: Tensor, precision: Tensor, resolved: Tensor) 
         if not site.prior.tuned:
             continue
         slices = site.prior.shape[0] if site.prior.sparse else 1
-        old, squares, counts = (v[site.span].reshape(slices, -1) for v in (precision, mean**2, resolved))
+        old, squares, counts = (
+            v[site.span].reshape(slices, -1) for v in (precision, mean**2, resolved)
+        )
         squares, counts, shared = squares.sum(1), counts.sum(1), old.mean()
         local = (SPARSE_DF + counts) / (SPARSE_DF + shared * squares)
         local = local / local.mean()

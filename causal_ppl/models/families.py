@@ -28,6 +28,7 @@ class Family:
 
     name: ClassVar[str] = "normal"
     link: ClassVar[str] = ""
+    bounds: ClassVar[tuple[float, float]] = (-math.inf, math.inf)  # of the mean
     shapes: ClassVar[tuple[float, ...]] = ()
 
     center: float = 0.0
@@ -117,6 +118,7 @@ class Bernoulli(_Linked):
 
     name = "bernoulli"
     link = "logit"
+    bounds = (0.0, 1.0)
 
     @classmethod
     def of(cls, y: Tensor) -> Family:
@@ -141,6 +143,7 @@ class Count(_Linked):
 
     name = "count"
     link = "log"
+    bounds = (0.0, math.inf)
     shapes = (*(2 ** (power / 2) for power in range(-10, 13)), 1000.0)
 
     @classmethod

@@ -86,7 +86,10 @@ class Grammar:
         programs += [base.plus(node, self._effect_hole(setting)) for node in baselines]
         if self.has("exp") and setting.has_control and len(x) <= LINK_COLUMNS:
             index = Affine(columns=x)
-            links = [Add(Multiply(_gain(), index), _link_network(index)), Add(index, _link_network(index))]
+            links = [
+                Add(Multiply(_gain(), index), _link_network(index)),
+                Add(index, _link_network(index)),
+            ]
             programs.append(base.plus(Hole(IfThenElse(Treated(), *links), role="link")))
         return programs
 

@@ -76,7 +76,9 @@ class Likelihood:
 
     def _by_cluster(self, values: Tensor) -> Tensor:
         assert self.log.cluster is not None
-        return values.new_zeros(int(self.log.cluster.max()) + 1).index_add(0, self.log.cluster, values)
+        return values.new_zeros(int(self.log.cluster.max()) + 1).index_add(
+            0, self.log.cluster, values
+        )
 
     def cluster_precision(self, information: Tensor, noise: Noise) -> Tensor:
         return self._by_cluster(information) + 1 / noise.cluster_variance

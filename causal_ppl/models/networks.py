@@ -70,8 +70,14 @@ class Transform(Subset):
 
     def penalty(self, params: Params, inputs: Inputs) -> Tensor:
         treated = inputs.action[..., 0]
-        contrast = treated / treated.sum().clamp(min=1) - (1 - treated) / (1 - treated).sum().clamp(min=1)
-        return (2 * self.settings["balance"] * len(treated)) ** 0.5 * contrast @ self.layer(params, inputs)
+        contrast = treated / treated.sum().clamp(min=1) - (1 - treated) / (1 - treated).sum().clamp(
+            min=1
+        )
+        return (
+            (2 * self.settings["balance"] * len(treated)) ** 0.5
+            * contrast
+            @ self.layer(params, inputs)
+        )
 
     @property
     def reads_action(self) -> bool:

@@ -73,7 +73,9 @@ class Program:
             kind = type(node).__name__.lower()
             for key, prior in node.priors().items():
                 stop = start + math.prod(prior.shape)
-                sites.append(Site(f"{kind}_{seen[kind]}_{key}", node, key, prior, slice(start, stop)))
+                sites.append(
+                    Site(f"{kind}_{seen[kind]}_{key}", node, key, prior, slice(start, stop))
+                )
                 start = stop
             seen[kind] += 1
         return tuple(sites)
@@ -97,7 +99,9 @@ class Program:
 
     @property
     def terms(self) -> tuple[Term, ...]:
-        return tuple(term for node in self.addends if isinstance(node, Terms) for term in node.terms)
+        return tuple(
+            term for node in self.addends if isinstance(node, Terms) for term in node.terms
+        )
 
     @property
     def skeleton(self) -> "Program":

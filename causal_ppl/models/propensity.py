@@ -69,7 +69,9 @@ class ChoicePropensity(PriorModule):
         hidden = torch.tanh(x @ params["hidden"][1:] + params["hidden"][0])
         subject = torch.cat([x, hidden], -1) @ params["subject"]
         logits = subject @ (features @ params["choice"]).T
-        return (logits + (features @ params["popularity"] + self.shares.to(x).log())).log_softmax(-1)
+        return (logits + (features @ params["popularity"] + self.shares.to(x).log())).log_softmax(
+            -1
+        )
 
     def forward(self, x: Tensor, chosen: Tensor | None = None) -> Tensor:
         logits = self.log_probs(self.sample(x, self.site), x)

@@ -60,7 +60,9 @@ def is_effect(term: Term) -> bool:
 def term_text(term: Term, names: Names, weight: float | None = None) -> str:
     """`if age > 54 and smoker: 2.1 * max(dose - 3, 0)`; without a weight, the shape alone."""
     ordered = sorted(term, key=lambda factor: (factor.column >= 0, abs(factor.column)))
-    names_option = any(f.column < DOSE and f.kind == ABOVE and names[f.column].center == 0 for f in term)
+    names_option = any(
+        f.column < DOSE and f.kind == ABOVE and names[f.column].center == 0 for f in term
+    )
     tests = [f.text(names) for f in ordered if f.is_test and not (f == IF_TREATED and names_option)]
     slopes = [factor for factor in ordered if not factor.is_test]
     value = [factor.text(names) for factor in slopes]
@@ -95,9 +97,18 @@ class _Products:
         if not self.used:
             return table.new_ones(()).expand(self.size, *shape)
         source = table.reshape(-1, table.shape[-1]).T[self.used].contiguous()
-        offsets = source.index_select(0, self.columns.to(table.device)) - self.knots.to(table)[:, None]
+        offsets = (
+            source.index_select(0, self.columns.to(table.device)) - self.knots.to(table)[:, None]
+        )
         line, rise, fall, above, below = offsets.split(self.counts)
-        parts = [line, rise.relu(), (-fall).relu(), above > 0, below <= 0, torch.ones_like(source[:1])]
+        parts = [
+            line,
+            rise.relu(),
+            (-fall).relu(),
+            above > 0,
+            below <= 0,
+            torch.ones_like(source[:1]),
+        ]
         values = torch.cat([part.to(table.dtype) for part in parts])
         first, *rest = self.slots.to(table.device)
         product = values.index_select(0, first)

@@ -1,0 +1,59 @@
+"""Opening a saved model."""
+
+import os
+
+from causal_ppl import storage
+from causal_ppl.base import Fitted, State
+from causal_ppl.ctpm import CTPM, Learned
+from causal_ppl.frames.actions import Actions, Arms
+from causal_ppl.frames.covariates import Covariates, LevelRule, NumberRule
+from causal_ppl.frames.doses import Doses
+from causal_ppl.frames.features import Feature
+from causal_ppl.frames.fingerprints import Fingerprint
+from causal_ppl.frames.schema import Roles, Schema
+from causal_ppl.inference.choices import ChoiceFit
+from causal_ppl.inference.decider import Decider
+from causal_ppl.inference.draws import Draws
+from causal_ppl.inference.logging_policy import DoseRanges, LoggingPolicy
+from causal_ppl.inference.menu import Forecaster, Offer
+from causal_ppl.inference.mixture import Chains, Mixture
+from causal_ppl.inference.nuisance import Learner, Models
+from causal_ppl.inference.pooling import Member
+from causal_ppl.inference.strategy import Constants, Strategy
+from causal_ppl.inference.synthesis import Recipe
+from causal_ppl.inference.training import Fit
+from causal_ppl.models.families import FAMILIES, Noise
+from causal_ppl.models.grammar import Grammar
+from causal_ppl.models.objective import Cost, Effect, Goal, Operation
+from causal_ppl.models.program import Program
+from causal_ppl.nester import NESTER
+
+# These names and their fields are format 1. Changing one needs a new format and a migration.
+RECORDS: list[type] = [
+    *(Fitted, Learned, Schema, Roles, Covariates, NumberRule, LevelRule, Feature, Fingerprint),
+    *(Actions, Arms, Doses, Learner, Recipe, Grammar, Models, LoggingPolicy, DoseRanges, ChoiceFit),
+    *(Mixture, Member, Chains, Fit, Program, Noise, *FAMILIES.values(), Draws),
+    *(Strategy, Decider, Forecaster, Offer, Constants, Goal, Effect, Cost, Operation),
+]
+
+
+def load(path: str | os.PathLike) -> NESTER | CTPM:
+    """Open a file written by `save`. Nothing in it is executed, and no class is imported for it.
+
+    A primitive or policy factor of your own must be defined before the call.
+    """
+
+    def build(content: tuple) -> NESTER | CTPM:
+        name, settings, fitted = content
+        model = {"NESTER": NESTER, "CTPM": CTPM}[name](**settings)
+        for mixture in fitted.models.outcomes:
+            for fit in (*mixture.fits, mixture.best):
+                if (
+                    fit.covariance.shape != (fit.program.size,) * 2
+                    or len(fit.mean) != fit.program.size
+                ):
+                    raise ValueError("a program does not match its parameters")
+        model._state = State(fitted)
+        return model
+
+    return storage.read(path, RECORDS, build)

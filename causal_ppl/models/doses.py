@@ -1,0 +1,101 @@
+"""Distributions of a dose on [0, 1]."""
+
+from typing import ClassVar
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+from torch.distributions.utils import broadcast_all
+from torch.nn.functional import logsigmoid
+
+
+class SigmoidDose(dist.TorchDistribution):
+    """The sigmoid-derivative likelihood with a scale and its normaliser: a truncated logistic.
+
+    The density is `σ'((p - loc) / scale) / (scale · Z)` on [0, 1]. Choose it when the best dose
+    may lie on a bound: `loc` can go past either end.
+    """
+
+    arg_constraints: ClassVar = {"loc": constraints.real, "scale": constraints.positive}  # type: ignore[misc]
+    support = constraints.unit_interval
+    has_rsample = True
+
+    def __init__(
+        self, loc: Tensor | float, scale: Tensor | float, validate_args: bool | None = None
+    ):
+        self.loc, self.scale = broadcast_all(loc, scale)
+        super().__init__(self.loc.shape, validate_args=validate_args)
+
+    @classmethod
+    def peaked(cls, location: Tensor, sharpness: Tensor) -> "SigmoidDose":
+        """From two unconstrained numbers; at zeros it is broad and centred."""
+        return cls(0.5 + location / 2, 0.5 * torch.exp(-sharpness), validate_args=False)
+
+    def expand(self, batch_shape: torch.Size, _instance: None = None) -> "SigmoidDose":  # type: ignore[override]
+        return SigmoidDose(
+            self.loc.expand(batch_shape), self.scale.expand(batch_shape), self._validate_args
+        )
+
+    def _log_mass(self, upto: Tensor | float) -> Tensor:
+        """log(σ(b) - σ(a)), written so that it does not cancel in the tails."""
+        width = -torch.expm1(-upto / self.scale)
+        return (
+            logsigmoid((upto - self.loc) / self.scale)
+            + logsigmoid(self.loc / self.scale)
+            + width.log()
+        )
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self._validate_args:
+            self._validate_sample(value)
+        z = (value - self.loc) / self.scale
+        return logsigmoid(z) + logsigmoid(-z) - self.scale.log() - self._log_mass(1.0)
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return (self._log_mass(value) - self._log_mass(1.0)).exp()
+
+    def icdf(self, value: Tensor) -> Tensor:
+        ends = (-self.loc / self.scale, (1 - self.loc) / self.scale)
+        below, above = (
+            torch.logaddexp(
+                (-value).log1p() + logsigmoid(sign * ends[0]),
+                value.log() + logsigmoid(sign * ends[1]),
+            )
+            for sign in (1, -1)
+        )
+        return (self.loc + self.scale * (below - above)).clamp(0, 1)
+
+    def rsample(self, sample_shape: torch.Size = torch.Size()) -> Tensor:  # type: ignore[override]  # noqa: B008
+        return self.icdf(self.loc.new_empty(self._extended_shape(sample_shape)).uniform_())
+
+    @property
+    def mode(self) -> Tensor:
+        return self.loc.clamp(0, 1)
+
+
+class BetaDose(dist.Beta):
+    """A Beta by its mode: `α = 1 + mode · concentration`, `β = 1 + (1 - mode) · concentration`.
+
+    Its density is finite on the bounds. Choose it when the best dose is usually inside the range.
+    """
+
+    def __init__(
+        self, mode: Tensor | float, concentration: Tensor | float, validate_args: bool | None = None
+    ):
+        mode, concentration = broadcast_all(mode, concentration)
+        super().__init__(1 + mode * concentration, 1 + (1 - mode) * concentration, validate_args)
+
+    @classmethod
+    def peaked(cls, location: Tensor, sharpness: Tensor) -> "BetaDose":
+        """From two unconstrained numbers; at zeros it is broad and centred."""
+        return cls(torch.sigmoid(2 * location), sharpness.exp(), validate_args=False)
+
+    def expand(self, batch_shape: torch.Size, _instance: None = None) -> "BetaDose":  # type: ignore[override]
+        return super().expand(batch_shape, BetaDose.__new__(BetaDose))
+
+
+DOSE_LIKELIHOODS: dict[str, type[BetaDose] | type[SigmoidDose]] = {
+    "beta": BetaDose,
+    "sigmoid": SigmoidDose,
+}
