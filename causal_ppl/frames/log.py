@@ -19,14 +19,16 @@ class Inputs(NamedTuple):
     action: Tensor  # (..., treated + dose + flags and features of the option)
 
     def columns(self, columns: tuple[int, ...]) -> Tensor:
-        """The given columns, side by side."""
-        parts = [self.x[..., c] if c >= 0 else self.action[..., -1 - c] for c in columns]
-        if not parts:
-            return self.x[..., :0]
-        return torch.stack(torch.broadcast_tensors(*parts), -1)
+        """The given columns, side by side; covariates come first."""
+        own, acted = [c for c in columns if c >= 0], [-1 - c for c in columns if c < 0]
+        if not own or not acted:
+            return _take(self.action, acted) if acted else _take(self.x, own)
+        parts = _take(self.x, own), _take(self.action, acted)
+        rows = np.broadcast_shapes(parts[0].shape[:-1], parts[1].shape[:-1])
+        return torch.cat([part.expand(*rows, -1) for part in parts], -1)
 
     def project(self, columns: tuple[int, ...], weight: Tensor) -> Tensor:
-        """`columns(columns) @ weight` without crossing the inputs; covariates come first."""
+        """`columns(columns) @ weight` without crossing the inputs."""
         own = [c for c in columns if c >= 0]
         if len(own) == len(columns):
             return _take(self.x, own) @ weight
@@ -38,7 +40,7 @@ def _take(table: Tensor, columns: list[int]) -> Tensor:
     start = columns[0] if columns else 0
     if columns == list(range(start, start + len(columns))):
         return table[..., start : start + len(columns)]
-    return table[..., columns]
+    return table.movedim(-1, 0)[columns].movedim(0, -1)
 
 
 def action_columns(options: Tensor, option: Tensor, dose: Tensor) -> Tensor:

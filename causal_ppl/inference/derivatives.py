@@ -8,8 +8,6 @@ from torch import Tensor
 from causal_ppl.frames.log import Inputs
 from causal_ppl.models.families import Noise
 from causal_ppl.models.likelihood import Likelihood
-from causal_ppl.models.operators import Add
-from causal_ppl.models.primitive import Linear
 from causal_ppl.models.program import Program
 
 
@@ -29,10 +27,10 @@ def jacobian(program: Program, flat: Tensor, inputs: Inputs) -> Tensor:
     rows = len(inputs.x)
     result = inputs.x.new_zeros(program.size, rows)
     spans = {(site.node, site.key): site.span for site in program.sites}
-    for node in program.addends:
-        if isinstance(node, Linear):
-            result[spans[node, "weight"]] += node.features(inputs)
-    curved = Program(Add(*(node for node in program.addends if not isinstance(node, Linear))))
+    for node, gated in program.linear_parts:
+        features = node.features(inputs)
+        result[spans[node, "weight"]].add_(features * inputs.action[:, 0] if gated else features)
+    curved = program.curved
     if not curved.sites:
         return result
 
@@ -82,7 +80,7 @@ def normal_equations(
     for rows, block in blocks:
         slope = slope + block @ score[rows].to(block)
         block *= root[rows].to(block)
-        curvature = curvature + (block @ block.T).double()
+        curvature = curvature + _gram(block).double()
         if cluster is not None:
             if sums is None:
                 sums = block.new_zeros(len(block), int(cluster.max()) + 1)
@@ -93,6 +91,17 @@ def normal_equations(
         shared = sums.double() * likelihood.cluster_precision(information, noise).rsqrt()
         curvature -= shared @ shared.T
     return slope.double(), curvature
+
+
+def _gram(block: Tensor) -> Tensor:
+    """`block @ block.T`, skipping most of the half that symmetry gives."""
+    size, step = len(block), 96
+    gram = block.new_empty(size, size)
+    for start in range(0, size, step):
+        strip = block[start : start + step] @ block[start:].T
+        gram[start:, start : start + step] = strip.T
+        gram[start : start + step, start:] = strip
+    return gram
 
 
 def expansion(

@@ -1,19 +1,24 @@
 """Training and scoring the nodes that A* visits."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
+from causal_ppl.inference import derivatives
 from causal_ppl.inference.search import Priced
 from causal_ppl.inference.term_search import TermSearch, term_weights, with_terms
 from causal_ppl.inference.training import Fit, Start, fit_program, sparsity_cost
 from causal_ppl.models.grammar import Grammar, Setting
+from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.operators import Add
 from causal_ppl.models.program import Program
 from causal_ppl.models.terms import Term
+
+ROW_GAIN = 4.0  # nats
 
 # A program, perhaps with holes, and the fit of it with networks in those holes.
 Node = tuple[Program, Fit]
@@ -31,9 +36,9 @@ class Pricer:
     found: dict[Term, None] = field(default_factory=dict)
     fits: dict[tuple, Fit] = field(default_factory=dict)
 
-    def train(self, skeleton: Program, start: Start | None = None, rounds: int = 1) -> Fit:
-        """Fit a skeleton, then its terms, with at most `rounds` rounds of screening."""
-        fit = self.terms.priced(fit_program(skeleton, self.terms.likelihood, self.rng, start))
+    def train(self, program: Program, start: Start | None = None, rounds: int = 0) -> Fit:
+        """Fit a program, choose among the terms found so far, then screen for up to `rounds`."""
+        fit = self.terms.priced(fit_program(program, self.terms.likelihood, self.rng, start))
         if not self.grammar.has("terms"):
             return fit
         if self.found:
@@ -50,13 +55,27 @@ class Pricer:
         skeleton = program.skeleton
         key = shape_of(skeleton)
         if key not in self.fits:
-            self.fits[key] = fit = self.train(skeleton, parent and parent.start)
+            start = parent.start if parent else None
+            # A network trains first without terms, which would have taken what it can explain.
+            if parent and all(s.node in parent.program.nodes for s in skeleton.sites if s.prior.jitter):
+                skeleton, start = with_terms(parent, term_weights(parent), skeleton=skeleton)
+            fit = self.train(skeleton, start)
+            self.fits[key] = fit = replace(fit, cost=fit.cost + self._windfall(fit))
             yield Priced((skeleton, fit), fit.score, complete=True)
             if self.bar is not None:
                 self.bar.update()
         fit = self.fits[key]
         if program.holes:
             yield Priced((program, fit), self.bound(program, fit), complete=False)
+
+    def _windfall(self, fit: Fit) -> float:
+        """What a fit gains over the first from single outliers, which is no evidence of structure."""
+        if not self.fits:
+            return 0.0
+        rows = [row_fits(f, self.terms.likelihood) for f in (fit, next(iter(self.fits.values())))]
+        gains = rows[0] - rows[1]
+        excess = (gains.abs() - ROW_GAIN).clamp(min=0)
+        return max(0.0, float(gains.sign() @ excess))
 
     def expand(self, node: Node) -> Iterator[Priced[Node]]:
         for child in self.grammar.children(node[0], self.setting):
@@ -86,6 +105,12 @@ class Pricer:
                 trial = fit_program(program, self.terms.likelihood, self.rng, start, steps=4)
                 fit = min(fit, self.terms.priced(trial), key=lambda option: option.score)
         return fit
+
+
+def row_fits(fit: Fit, likelihood: Likelihood) -> Tensor:
+    """Each row's log likelihood."""
+    value = derivatives.values(fit.program, fit.mean, likelihood)
+    return likelihood.log.weight * likelihood.distribution(value, fit.noise).log_prob(likelihood.y)
 
 
 def shape_of(program: Program) -> tuple:

@@ -8,14 +8,13 @@ from tqdm.auto import tqdm
 
 from causal_ppl.frames.features import DOSE
 from causal_ppl.frames.log import Log
-from causal_ppl.inference import derivatives
 from causal_ppl.inference.mixture import Mixture
 from causal_ppl.inference.pooling import Member, member_program, pool
-from causal_ppl.inference.pricing import Pricer, shape_of
+from causal_ppl.inference.pricing import Pricer, row_fits, shape_of
 from causal_ppl.inference.screening import Screen
 from causal_ppl.inference.search import search
 from causal_ppl.inference.term_search import TermSearch, term_weights
-from causal_ppl.inference.training import Fit, fit_program
+from causal_ppl.inference.training import STEPS, Fit, fit_program
 from causal_ppl.models.families import Family
 from causal_ppl.models.grammar import Grammar, Setting, fixed_program
 from causal_ppl.models.likelihood import Likelihood
@@ -25,7 +24,7 @@ from causal_ppl.models.terms import IF_CONTROL, IF_TREATED, Term
 from causal_ppl.runtime import draw_seed, run_all
 
 SEARCH_ROWS = 64_000
-NETWORK_COLUMNS = 25
+NETWORK_COLUMNS = 20
 MAX_EXPANSIONS = 8
 MARGIN = 5.0
 CHAINS = 4
@@ -139,7 +138,7 @@ def _search(pricer: Pricer, quick: bool) -> tuple[list[Fit], bool]:
     """The complete programs that A* meets, best first."""
     plain = Grammar(without=pricer.grammar.without if pricer.grammar.has("terms") else ("terms",))
     opening = plain.start(pricer.setting)[0].skeleton
-    first = replace(pricer, grammar=plain).train(opening, rounds=12)
+    first = replace(pricer, grammar=plain).train(opening, rounds=4 if quick else 12)
     if quick:
         return [first], False
     pricer.setting = replace(pricer.setting, screened=_relevant(first, pricer.setting))
@@ -168,14 +167,8 @@ def _relevant(fit: Fit, setting: Setting) -> Positions:
 
 def _weights(fits: list[Fit], likelihood: Likelihood) -> np.ndarray:
     """Weights by score, tempered by the sampling error of each gap to the best."""
-    rows = [
-        likelihood.log.weight
-        * likelihood.distribution(
-            derivatives.values(f.program, f.mean, likelihood), f.noise
-        ).log_prob(likelihood.y)
-        for f in fits
-    ]
-    errors = np.array([float((row - rows[0]).std()) * len(row) ** 0.5 for row in rows])
+    rows = [row_fits(fit, likelihood) for fit in fits]
+    errors = np.array([float((row - rows[0]).clamp(-2, 2).std()) * len(row) ** 0.5 for row in rows])
     gaps = np.array([fit.score - fits[0].score for fit in fits])
     weights = np.exp(-gaps / np.maximum(1, TEMPER * errors))
     weights[np.argsort(-weights, kind="stable")[CHAINS:]] = 0
@@ -188,9 +181,11 @@ def _chain(
 ) -> tuple[Fit, Fit, list]:
     """Sample sets of terms. Returns the best fit met, the last one, and the sets."""
     rng = np.random.default_rng(seed)
+    rounds = min(rounds, 3 + len(fit.program.terms) // 2)
     if restart:
         known = fit.program.terms
-        fit = fit_program(fit.program.skeleton, terms.likelihood, rng)
+        start = None if fit.program.has_many_modes else fit.start
+        fit = fit_program(fit.program.skeleton, terms.likelihood, rng, start, STEPS if start is None else 2)
         half = [term for term in known if rng.random() < 0.5]
         fit = terms.step(fit, rng, greedy=True, offered=half)[0]
     best, sets = fit, []
@@ -237,7 +232,7 @@ def _average(
     fits, shares, members = [], [], []
     for (fit, weight), run in zip(kept, runs, strict=True):
         # Restarted networks lie in different modes, whose parameters cannot be averaged.
-        groups = [run] if fit.program.is_linear else [[chain] for chain in run]
+        groups = [[chain] for chain in run] if fit.program.has_many_modes else [run]
         for group in groups:
             anchor = group[0][1]
             if everything is not terms.likelihood and not anchor.program.is_linear:

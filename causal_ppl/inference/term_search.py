@@ -140,7 +140,7 @@ class TermSearch:
             steps = 1
         else:
             chosen = {term: weights.get(term, 0.0) for term in chosen}
-            steps = 3
+            steps = 2
         program, start = with_terms(fit, chosen)
         fit = fit_program(program, likelihood, rng, start, steps)
         if (

@@ -18,8 +18,11 @@ SPARSE_DF = 2.0
 # Networks need some steps to find structure before the evidence may shrink them.
 UNTUNED_STEPS = 6
 # Past this many multiplications a step's curvature comes from a sample of the rows.
-CURVATURE_WORK = 4e8
+CURVATURE_WORK = 1e8
+FEW_STEPS = 4
 TOLERANCE = 0.1
+LIFT = 1.0
+STEPS = 30
 
 
 @dataclass(frozen=True)
@@ -76,14 +79,14 @@ def fit_program(
     likelihood: Likelihood,
     rng: np.random.Generator,
     start: Start | None = None,
-    steps: int = 40,
+    steps: int = STEPS,
     tune: bool = True,
 ) -> Fit:
     """Train a program to its posterior mode. For a linear Normal program each step is exact."""
     start = start or Start()
     mean, precision = (vector.to(likelihood.y) for vector in start.vectors(program, rng))
     noise = start.noise or likelihood.first_noise()
-    problem = _Problem(program, likelihood)
+    problem = _Problem(program, likelihood, exact=steps <= FEW_STEPS)
     fresh = any(site.prior.jitter and site.node not in start.mean for site in program.sites)
     untuned = UNTUNED_STEPS if fresh else 0
     linear = program.is_linear
@@ -128,12 +131,13 @@ def fit_program(
 class _Problem:
     """The penalised loss of one program on one likelihood, and its quadratic expansion."""
 
-    def __init__(self, program: Program, likelihood: Likelihood) -> None:
+    def __init__(self, program: Program, likelihood: Likelihood, exact: bool) -> None:
         self.program, self.likelihood = program, likelihood
         self.penalised = any(type(n).penalty is not Primitive.penalty for n in program.nodes)
-        enough = max(int(CURVATURE_WORK / max(program.size, 1) ** 2), 10 * program.size, 3_000)
+        enough = max(int(CURVATURE_WORK / max(program.size, 1) ** 2), 4 * program.size, 1_000)
+        if exact:
+            enough *= 10
         self.sample = None
-        # A term may cover only a few rows, which a sample would miss.
         if len(likelihood) > 1.5 * enough and not program.is_linear:
             rows = likelihood.sample_order[:enough]
             self.sample = rows, likelihood.thinned(rows)
@@ -180,7 +184,8 @@ def _tuned(program: Program, mean: Tensor, precision: Tensor, resolved: Tensor) 
         squares, counts, shared = squares.sum(1), counts.sum(1), old.mean()
         local = (SPARSE_DF + counts) / (SPARSE_DF + shared * squares)
         local = local / local.mean()
-        wanted = counts.sum() / (local @ squares + 1e-12)
+        # One less than the resolved count is the mode under a flat prior on the scale, never zero.
+        wanted = (counts.sum() - LIFT).clamp(min=0.3 * counts.sum()) / (local @ squares + 1e-12)
         # Bounded moves keep a part that is still learning from being shrunk away.
         shared = wanted.clamp(shared / 4, shared * 4).clamp(0.02, 1e5)
         tuned[site.span] = (shared * local)[:, None].expand_as(old).flatten()

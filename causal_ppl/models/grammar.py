@@ -141,7 +141,6 @@ class Grammar:
         index = next(node for node in Program(hole).nodes if isinstance(node, Affine))
         own = Affine(columns=index.columns)
         arms = [
-            (Multiply(_gain(), index), index),
             (Multiply(_gain(), index), Exp(index)),
             (Exp(Multiply(_gain(), index)), index),
             (Multiply(_gain(), Exp(index)), Exp(index)),

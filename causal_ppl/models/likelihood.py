@@ -52,7 +52,8 @@ class Likelihood:
 
     @cached_property
     def inputs(self) -> Inputs:
-        return self.log.inputs(self.log.dtype)
+        """Stored by column, which is how terms and Jacobians read them."""
+        return Inputs(*(part.T.contiguous().T for part in self.log.inputs(self.log.dtype)))
 
     def batches(self, width: int) -> Iterator[tuple[slice, Inputs]]:
         for rows in chunks(len(self), width):

@@ -41,6 +41,8 @@ class Subtract(Primitive):
 class Multiply(Primitive):
     """The product of two operands."""
 
+    cost = 0.0
+
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         return operands[0] * operands[1]
 
@@ -88,7 +90,7 @@ class IfThenElse(Primitive):
 class Exp(Primitive):
     """`(exp(k u) - 1) / k` with a learned rate k, so it passes smoothly through linear."""
 
-    cost = 2.0
+    cost = 3.0
     LARGEST_EXPONENT = 8.0
 
     def priors(self) -> dict[str, Prior]:

@@ -40,10 +40,12 @@ def addends(node: Primitive) -> Iterator[Primitive]:
         yield node
 
 
-def _is_linear(node: Primitive) -> bool:
+def _linear_part(node: Primitive) -> tuple[Linear, bool] | None:
+    """The `Linear` node that this is, and whether the treatment gates it."""
     if isinstance(node, Multiply) and isinstance(node.operands[0], Treated):
-        return all(map(_is_linear, addends(node.operands[1])))
-    return isinstance(node, Linear)
+        inner = node.operands[1]
+        return (inner, True) if isinstance(inner, Linear) else None
+    return (node, False) if isinstance(node, Linear) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,22 +90,35 @@ class Program:
     def addends(self) -> tuple[Primitive, ...]:
         return tuple(addends(self.root))
 
+    @cached_property
+    def linear_parts(self) -> list[tuple[Linear, bool]]:
+        return [part for node in self.addends if (part := _linear_part(node))]
+
+    @cached_property
+    def curved(self) -> "Program":
+        """The addends that are not linear in their parameters."""
+        return Program(Add(*(node for node in self.addends if not _linear_part(node))))
+
     @property
     def is_linear(self) -> bool:
-        """Whether the program is linear in its parameters."""
-        return all(map(_is_linear, self.addends))
+        return not self.curved.sites
+
+    @property
+    def has_many_modes(self) -> bool:
+        """Whether training depends on a random start."""
+        return any(site.prior.jitter for site in self.sites)
 
     @property
     def holes(self) -> list[Hole]:
         return [node for node in self.nodes if isinstance(node, Hole)]
 
-    @property
+    @cached_property
     def terms(self) -> tuple[Term, ...]:
         return tuple(
             term for node in self.addends if isinstance(node, Terms) for term in node.terms
         )
 
-    @property
+    @cached_property
     def skeleton(self) -> "Program":
         """The program without its terms, and with each hole's network in the hole's place."""
         kept = Program(Add(*(node for node in self.addends if not isinstance(node, Terms))))

@@ -57,7 +57,7 @@ class Affine(Leaf, Linear):
         bias: Add an intercept.
     """
 
-    cost = 2.0
+    cost = 1.0
 
     def __init__(self, *, columns: Any = None, scale: float | None = None, bias: bool = False):
         super().__init__(columns=columns, scale=scale, bias=bias)
