@@ -28,12 +28,18 @@ class Inputs(NamedTuple):
         return torch.cat([part.expand(*rows, -1) for part in parts], -1)
 
     def project(self, columns: tuple[int, ...], weight: Tensor) -> Tensor:
-        """`columns(columns) @ weight` without crossing the inputs."""
-        own = [c for c in columns if c >= 0]
-        if len(own) == len(columns):
-            return _take(self.x, own) @ weight
-        acted = _take(self.action, [-1 - c for c in columns if c < 0]) @ weight[len(own) :]
-        return _take(self.x, own) @ weight[: len(own)] + acted if own else acted
+        """Weighted sums of columns, without crossing the inputs.
+
+        A vector of weights gives shape (...), and a (columns, units) matrix gives (units, ...).
+        """
+        own, acted = [c for c in columns if c >= 0], [-1 - c for c in columns if c < 0]
+        sides = ((self.x, own, weight[: len(own)]), (self.action, acted, weight[len(own) :]))
+        sums = [
+            torch.tensordot(part, _take(table, taken).movedim(-1, 0), ([0], [0]))
+            for table, taken, part in sides
+            if taken or (table is self.x and not acted)
+        ]
+        return sums[0] if len(sums) == 1 else sums[0] + sums[1]
 
 
 def _take(table: Tensor, columns: list[int]) -> Tensor:

@@ -205,12 +205,10 @@ def train_policy(
             bar.update()
         return results[best]
 
-    values, trained = max(
-        (run() for _ in range(restarts)), key=lambda result: float(result[0].mean())
-    )
-    plain = replace(trained, learned=False)
-    return (
-        trained
-        if not decider.reads_gains or clearly_positive(values - held_out(plain), 2.5)
-        else plain
-    )
+    values, trained = run()
+    plain = held_out(replace(trained, learned=False)) if decider.reads_gains else None
+    # Restarts are for choosing among corrections, so they wait for a sign that any is needed.
+    if plain is None or clearly_positive(values - plain, 1.0):
+        runs = [(values, trained), *(run() for _ in range(restarts - 1))]
+        values, trained = max(runs, key=lambda result: float(result[0].mean()))
+    return replace(trained, learned=plain is None or clearly_positive(values - plain, 2.5))

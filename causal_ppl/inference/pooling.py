@@ -98,7 +98,7 @@ def _settled(fit: Fit, anchor: Fit, likelihood: Likelihood, rng: np.random.Gener
     terms = Program(Add(*fit.program.addends[len(skeleton.addends) :]))
     offset = derivatives.values(terms, fit.mean[skeleton.size :], likelihood)
     rest = replace(likelihood, offset=offset)
-    settled = fit_program(skeleton, rest, rng, anchor.start, steps=4, tune=False)
+    settled = fit_program(skeleton, rest, rng, anchor.start, steps=3, tune=False)
     return replace(fit, mean=torch.cat([settled.mean, fit.mean[skeleton.size :]]))
 
 

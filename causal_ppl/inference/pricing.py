@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from causal_ppl.inference import derivatives
 from causal_ppl.inference.search import Priced
 from causal_ppl.inference.term_search import TermSearch, term_weights, with_terms
-from causal_ppl.inference.training import Fit, Start, fit_program, sparsity_cost
+from causal_ppl.inference.training import STEPS, Fit, Start, fit_program, sparsity_cost
 from causal_ppl.models.grammar import Grammar, Setting
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.operators import Add
@@ -36,9 +36,9 @@ class Pricer:
     found: dict[Term, None] = field(default_factory=dict)
     fits: dict[tuple, Fit] = field(default_factory=dict)
 
-    def train(self, program: Program, start: Start | None = None, rounds: int = 0) -> Fit:
+    def train(self, program: Program, start: Start | None = None, rounds: int = 0, steps: int = STEPS) -> Fit:
         """Fit a program, choose among the terms found so far, then screen for up to `rounds`."""
-        fit = self.terms.priced(fit_program(program, self.terms.likelihood, self.rng, start))
+        fit = self.terms.priced(fit_program(program, self.terms.likelihood, self.rng, start, steps))
         if not self.grammar.has("terms"):
             return fit
         if self.found:
@@ -59,8 +59,7 @@ class Pricer:
             # A network trains first without terms, which would have taken what it can explain.
             if parent and all(s.node in parent.program.nodes for s in skeleton.sites if s.prior.jitter):
                 skeleton, start = with_terms(parent, term_weights(parent), skeleton=skeleton)
-            fit = self.train(skeleton, start)
-            self.fits[key] = fit = replace(fit, cost=fit.cost + self._windfall(fit))
+            fit = self.fits[key] = self.judged(self.train(skeleton, start))
             yield Priced((skeleton, fit), fit.score, complete=True)
             if self.bar is not None:
                 self.bar.update()
@@ -68,14 +67,15 @@ class Pricer:
         if program.holes:
             yield Priced((program, fit), self.bound(program, fit), complete=False)
 
-    def _windfall(self, fit: Fit) -> float:
-        """What a fit gains over the first from single outliers, which is no evidence of structure."""
-        if not self.fits:
-            return 0.0
-        rows = [row_fits(f, self.terms.likelihood) for f in (fit, next(iter(self.fits.values())))]
-        gains = rows[0] - rows[1]
-        excess = (gains.abs() - ROW_GAIN).clamp(min=0)
-        return max(0.0, float(gains.sign() @ excess))
+    def judged(self, fit: Fit) -> Fit:
+        """Remember a fit, charged for what it gains over the first one from single outliers."""
+        if self.fits:
+            first = next(iter(self.fits.values()))
+            gains = row_fits(fit, self.terms.likelihood) - row_fits(first, self.terms.likelihood)
+            windfall = float(gains.sign() @ (gains.abs() - ROW_GAIN).clamp(min=0))
+            fit = replace(fit, cost=fit.cost + max(0.0, windfall))
+        self.fits[shape_of(fit.program.skeleton)] = fit
+        return fit
 
     def expand(self, node: Node) -> Iterator[Priced[Node]]:
         for child in self.grammar.children(node[0], self.setting):

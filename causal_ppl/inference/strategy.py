@@ -28,7 +28,7 @@ from causal_ppl.models.policy import (
 )
 from causal_ppl.runtime import draw_seed
 
-TRAINING_CELLS = 8_000_000
+TRAINING_CELLS = 4_000_000
 TRAINING_ROWS = 100_000
 CALIBRATION_SPREAD = 0.05  # the prior's sd for held-out spend over predicted spend
 

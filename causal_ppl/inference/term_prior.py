@@ -16,7 +16,7 @@ NEW_FACTOR = 6.0  # the urn's weight on a factor not yet in use
 NEW_COLUMN = 4.0
 DEPTH_COST = 0.9
 RATE_COST = 0.7
-EFFECT_COST = 0.3
+EFFECT_COST = -0.9  # an effect term has fewer rows to prove itself on
 
 
 class TermPrior:

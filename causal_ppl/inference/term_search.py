@@ -126,6 +126,8 @@ class TermSearch:
             sweep.run(rng, greedy)
             sets.append(tuple(terms[position] for position in sweep.members))
 
+        if not weights and not sets[-1]:
+            return self.priced(fit), sets
         chosen = dict(zip(sets[-1], sweep.vector[sweep.members].tolist(), strict=True))
         solution = torch.from_numpy(sweep.vector * sweep.active).to(flat)
         if likelihood.family.name == "normal" and fit.program.is_linear:

@@ -21,7 +21,7 @@ UNTUNED_STEPS = 6
 CURVATURE_WORK = 1e8
 FEW_STEPS = 4
 TOLERANCE = 0.1
-LIFT = 1.0
+LIFT = 1.5
 STEPS = 30
 
 
@@ -118,7 +118,7 @@ def fit_program(
             0 if loss < best - TOLERANCE * (1 if linear else 4) or step <= untuned else stalled + 1
         )
         best = loss if step <= untuned else min(best, loss)
-        if stalled >= (1 if linear else 4):
+        if stalled >= (1 if linear else 4 if fresh else 2):
             break
         if tune:
             resolved = (1 - precision * covariance.diagonal()).clamp(1e-6, 1)
@@ -136,7 +136,7 @@ class _Problem:
         self.penalised = any(type(n).penalty is not Primitive.penalty for n in program.nodes)
         enough = max(int(CURVATURE_WORK / max(program.size, 1) ** 2), 4 * program.size, 1_000)
         if exact:
-            enough *= 10
+            enough *= 5
         self.sample = None
         if len(likelihood) > 1.5 * enough and not program.is_linear:
             rows = likelihood.sample_order[:enough]

@@ -44,6 +44,12 @@ class Likelihood:
         """A fixed random order, whose first rows serve as a sample."""
         return self.log.shuffle(np.random.default_rng(0))
 
+    def sample(self, count: int) -> "Likelihood":
+        if len(self) <= count:
+            return self
+        rows = self.sample_order[:count].sort().values
+        return Likelihood(self.log[rows], self.y[rows], self.family)
+
     def thinned(self, rows: Tensor) -> "Likelihood":
         """Some rows, weighted to stand for all."""
         log = self.log[rows]

@@ -9,6 +9,11 @@ from causal_ppl.frames.log import Inputs
 from causal_ppl.models.primitive import Leaf, Params, Primitive, Prior
 
 
+def _tanh(signal: Tensor) -> Tensor:
+    """Through the sigmoid, whose CPU kernel is several times faster."""
+    return torch.sigmoid(signal * 2).mul(2).sub_(1)
+
+
 class Subset(Leaf):
     """A network with one tanh layer over a set of columns, and over any operands.
 
@@ -32,15 +37,17 @@ class Subset(Leaf):
         return {name: prior for name, prior in priors.items() if prior.shape[0]}
 
     def layer(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
-        signal = params["bias"]
+        """The hidden units, which come first, since that layout is several times faster."""
+        across = (-1, *[1] * (inputs.x.dim() - 1))
+        signal = params["bias"].reshape(across)
         if self.columns:
             signal = signal + inputs.project(self.columns, params["input"])
         for position, operand in enumerate(operands):
-            signal = signal + operand[..., None] * params["operand"][position]
-        return torch.tanh(signal)
+            signal = torch.addcmul(signal, params["operand"][position].reshape(across), operand)
+        return _tanh(signal)
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
-        return self.layer(params, inputs, *operands) @ params["output"]
+        return torch.tensordot(params["output"], self.layer(params, inputs, *operands), 1)
 
 
 class Transform(Subset):
@@ -64,20 +71,16 @@ class Transform(Subset):
         }
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
-        head = params["head"]
-        signal = self.layer(params, inputs) @ head[2:] + inputs.action[..., :1] * head[1] + head[0]
-        return torch.tanh(signal) @ params["output"]
+        head, hidden = params["head"], self.layer(params, inputs).movedim(0, -1)
+        return _tanh(hidden @ head[2:] + inputs.action[..., :1] * head[1] + head[0]) @ params["output"]
 
     def penalty(self, params: Params, inputs: Inputs) -> Tensor:
         treated = inputs.action[..., 0]
         contrast = treated / treated.sum().clamp(min=1) - (1 - treated) / (1 - treated).sum().clamp(
             min=1
         )
-        return (
-            (2 * self.settings["balance"] * len(treated)) ** 0.5
-            * contrast
-            @ self.layer(params, inputs)
-        )
+        strength = (2 * self.settings["balance"] * len(treated)) ** 0.5
+        return strength * self.layer(params, inputs) @ contrast
 
     @property
     def reads_action(self) -> bool:
@@ -107,4 +110,4 @@ class Match(Leaf):
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         sides = [inputs.project(columns, params[name]) for name, columns in self._sides().items()]
-        return torch.einsum("...r,...r->...", *sides)
+        return torch.einsum("r...,r...->...", *sides)

@@ -1,0 +1,104 @@
+"""Structural uncertainty: sample the terms of each leading skeleton, and pool the samples."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from causal_ppl.inference.mixture import Mixture
+from causal_ppl.inference.pooling import Member, pool
+from causal_ppl.inference.pricing import Pricer
+from causal_ppl.inference.term_search import TermSearch
+from causal_ppl.inference.training import STEPS, Fit, fit_program
+from causal_ppl.models.families import Family
+from causal_ppl.models.likelihood import Likelihood
+from causal_ppl.models.terms import Term
+from causal_ppl.runtime import draw_seed, run_all
+
+CHAINS, ROUNDS, BURN_IN = 4, 6, 2
+MANY_ROWS = 10_000  # from here on, one short chain for each skeleton
+BEST_SHARE = 0.05
+
+
+class Chain(NamedTuple):
+    best: Fit
+    last: Fit
+    sets: list[tuple[Term, ...]]
+
+
+def single(fit: Fit, family: Family) -> Mixture:
+    member = Member(0, tuple(range(len(fit.program.terms))), fit.mean, fit.loss, fit.cost, 1.0)
+    return Mixture(family, (fit,), (1.0,), (member,), fit)
+
+
+def run_chain(terms: TermSearch, fit: Fit, restart: bool, rounds: int, seed: int) -> Chain:
+    """Sample sets of terms; on a restart, from half of the terms and from new networks."""
+    rng = np.random.default_rng(seed)
+    rounds = min(rounds, 2 + len(fit.program.terms) // 2)
+    if restart:
+        half = [term for term in fit.program.terms if rng.random() < 0.5]
+        start, steps = (None, STEPS) if fit.program.has_many_modes else (fit.start, 2)
+        fit = fit_program(fit.program.skeleton, terms.likelihood, rng, start, steps)
+        fit = terms.step(fit, rng, greedy=True, offered=half)[0] if half else terms.priced(fit)
+    best, sets = fit, []
+    for step in range(rounds):
+        fit, sampled = terms.step(fit, rng, greedy=False)
+        best = min(best, fit, key=lambda option: option.score)
+        sets += sampled if step >= min(BURN_IN, rounds // 3) else []
+    return Chain(best, fit, sets)
+
+
+def _chains(leaders: list[tuple[Fit, float]], pricer: Pricer, effort: str, n_jobs: int | None) -> list[list[Chain]]:
+    many = len(pricer.terms.likelihood) > MANY_ROWS
+    if effort == "quick" or (effort == "lean" and many) or not pricer.grammar.has("terms"):
+        return [[Chain(fit, fit, [fit.program.terms])] for fit, _ in leaders]
+    short = effort == "lean" or many
+    counts = [1 if short else max(1, round(CHAINS * weight)) for _, weight in leaders]
+    tasks = [
+        (pricer.terms, fit, chain > 0, ROUNDS if not short else 3 if fit.program.is_linear else 1, draw_seed(pricer.rng))
+        for (fit, _), count in zip(leaders, counts, strict=True)
+        for chain in range(count)
+    ]
+    chains = iter(run_all(run_chain, tasks, n_jobs, pricer.bar))
+    return [[next(chains) for _ in range(count)] for count in counts]
+
+
+def average(
+    leaders: list[tuple[Fit, float]], pricer: Pricer, everything: Likelihood, effort: str, n_jobs: int | None
+) -> Mixture:
+    """The mixture of the leaders, with its weights estimated on `everything`."""
+    terms, rng = pricer.terms, pricer.rng
+    runs = _chains(leaders, pricer, effort, n_jobs)
+    fits: list[Fit] = []
+    shares, members = [], []
+    for (fit, weight), run in zip(leaders, runs, strict=True):
+        # Restarted networks lie in different modes, whose parameters cannot be averaged.
+        groups = [[chain] for chain in run] if fit.program.has_many_modes else [run]
+        for group in groups:
+            sets, share = [terms for chain in group for terms in chain.sets], weight / len(groups)
+            pooled, own = pool(group[0].last, sets, everything, terms)
+            members += [replace(m, fit=len(fits), weight=share * m.weight) for m in own]
+            fits.append(pooled)
+            shares.append(share)
+    members.sort(key=lambda member: member.loss + member.cost)
+    best = min((chain.best for run in runs for chain in run), key=lambda fit: fit.score)
+    mixture = Mixture(everything.family, tuple(fits), tuple(shares), tuple(members), best)
+    if effort != "full":
+        return mixture
+    if best.program.terms:
+        best = terms.step(best, rng, greedy=True, offered=best.program.terms)[0]
+    best = pricer.pruned(best) if pricer.grammar.has("terms") else best
+    return _led_by(terms.priced(fit_program(best.program, everything, rng, best.start, steps=2)), mixture)
+
+
+def _led_by(best: Fit, mixture: Mixture) -> Mixture:
+    """Give the best program, which may lack even a constant effect, a share of its own."""
+    rest = 1 - BEST_SHARE
+    own = replace(single(best, mixture.family).members[0], fit=len(mixture.fits), weight=BEST_SHARE)
+    return replace(
+        mixture,
+        fits=(*mixture.fits, best),
+        weights=(*(weight * rest for weight in mixture.weights), BEST_SHARE),
+        members=(own, *(replace(m, weight=m.weight * rest) for m in mixture.members)),
+        best=best,
+    )

@@ -1,0 +1,77 @@
+"""Choosing and weighting skeletons: the parts of a program other than its terms."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from causal_ppl.inference.pricing import Pricer, row_fits, shape_of
+from causal_ppl.inference.search import search
+from causal_ppl.inference.term_search import term_weights
+from causal_ppl.inference.training import Fit, Start
+from causal_ppl.models.grammar import Grammar, Setting
+from causal_ppl.models.likelihood import Likelihood
+from causal_ppl.models.primitive import Leaf, Positions
+from causal_ppl.models.program import Program
+
+NETWORK_COLUMNS = 20
+MAX_EXPANSIONS = 8
+MARGIN = 5.0  # nats behind the best within which a program may still earn a weight
+MAX_LEADERS = 4
+MIN_WEIGHT = 0.08
+TEMPER = 1.3
+
+
+def opening(pricer: Pricer, rounds: int) -> Fit:
+    """Affine plus terms: the first incumbent, whose terms the other programs are offered."""
+    plain = Grammar(without=pricer.grammar.without if pricer.grammar.has("terms") else ("terms",))
+    skeleton = plain.start(pricer.setting)[0].skeleton
+    fit = pricer.fits[shape_of(skeleton)] = replace(pricer, grammar=plain).train(skeleton, rounds=rounds)
+    return fit
+
+
+def explore(pricer: Pricer, first: Fit) -> tuple[list[Fit], bool]:
+    """The complete programs that A* meets, and whether it stopped at its cap."""
+    setting = pricer.setting = replace(pricer.setting, screened=_relevant(first, pricer.setting))
+    start = [node for program in pricer.grammar.start(setting) for node in pricer.price(program, None)]
+    found = search(start, pricer.expand, MAX_EXPANSIONS, MARGIN)
+    fits = [priced.node[1] for priced in found.complete]
+    return fits if pricer.grammar.name == "paper" else [first, *fits], found.capped
+
+
+def _relevant(fit: Fit, setting: Setting) -> Positions:
+    """The covariates that matter most to a fit, by its slopes and its terms."""
+    size = np.zeros(len(setting.covariates) + len(setting.propensity))
+    for site in fit.program.sites:
+        if isinstance(site.node, Leaf) and not site.node.reads_action:
+            size[list(site.node.columns)] += fit.mean[site.span].abs().cpu().numpy()
+    for term, weight in term_weights(fit).items():
+        size[[factor.column for factor in term if factor.column >= 0]] += abs(weight)
+    count = len(setting.covariates)
+    # A few more columns are not worth the risk of dropping one that matters.
+    kept = count if count <= 1.3 * NETWORK_COLUMNS else NETWORK_COLUMNS
+    return Positions(np.argsort(-size[:count], kind="stable")[:kept].tolist())
+
+
+def leaders(fits: list[Fit], likelihood: Likelihood, few: bool) -> list[tuple[Fit, float]]:
+    """The best fits with weights by score, tempered by the sampling error of each gap.
+
+    `few` is for when time matters more than the width of intervals.
+    """
+    most, temper = (2, TEMPER / 2) if few else (MAX_LEADERS, TEMPER)
+    fits = sorted(fits, key=lambda fit: fit.score)
+    if len(fits) == 1:
+        return [(fits[0], 1.0)]
+    rows = [row_fits(fit, likelihood) for fit in fits]
+    errors = np.array([float((row - rows[0]).clamp(-2, 2).std()) * len(row) ** 0.5 for row in rows])
+    gaps = np.array([fit.score - fits[0].score for fit in fits])
+    weights = np.exp(-gaps / np.maximum(1, temper * errors))
+    order = [i for i in np.argsort(-weights, kind="stable")[:most] if weights[i] >= MIN_WEIGHT]
+    return [(fits[i], float(weights[i] / weights[order].sum())) for i in order]
+
+
+def continued(pricer: Pricer, programs: list[tuple[Program, Start]]) -> list[Fit]:
+    """Train programs further on the pricer's rows. Linear ones go first, to find terms cheaply."""
+    return [
+        pricer.judged(pricer.train(program, start, rounds=8 if program.is_linear else 1, steps=15))
+        for program, start in sorted(programs, key=lambda pair: not pair[0].is_linear)
+    ]
