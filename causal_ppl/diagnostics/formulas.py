@@ -1,21 +1,23 @@
 """Programs as text, in column names and the data's own units."""
 
 import html
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import pandas as pd
 from torch import Tensor
 
-from causal_ppl.frames.features import Names
+from causal_ppl.frames.features import TREATED, Names
 from causal_ppl.inference.mixture import Mixture
 from causal_ppl.inference.pooling import member_program
 from causal_ppl.inference.pricing import shape_of
 from causal_ppl.models.families import Family
-from causal_ppl.models.operators import IfThenElse, Multiply
+from causal_ppl.models.operators import Add, IfThenElse, Multiply
 from causal_ppl.models.primitive import Primitive, View, number, total
 from causal_ppl.models.program import Program
-from causal_ppl.models.readable import Constant, Treated
+from causal_ppl.models.readable import Affine, Constant, Treated
 from causal_ppl.models.terms import Term, Terms, term_text
 
 
@@ -29,29 +31,41 @@ class Text(str):
         return f"<pre>{html.escape(self)}</pre>"
 
 
-def _lines(node: Primitive, view: View, family: Family) -> list[str]:
-    scale = family.scale
+def _split(node: Primitive, view: View, scale: float) -> tuple[float, list[str]]:
+    """`scale` times a node, as a constant and a list of lines to add to it."""
+    gated = isinstance(node, Multiply | IfThenElse) and isinstance(node.operands[0], Treated)
+    if isinstance(node, Constant):
+        return scale * float(view.values[node]["weight"]), []
+    if isinstance(node, Affine):
+        return node.parts(view, scale)
     if isinstance(node, Terms):
-        return node.lines(view, scale)
-    if isinstance(node, Multiply | IfThenElse) and isinstance(node.operands[0], Treated):
-        heads = [f"if {view.names[-1].name}", f"if {view.names[-1].negation}"]
-        return [
-            f"{h}: {arm.describe(view, scale)}"
-            for h, arm in zip(heads, node.operands[1:], strict=False)
-        ]
-    return [node.describe(view, scale)]
+        return 0.0, node.lines(view, scale)
+    if isinstance(node, Add):
+        return _summed(node.operands, view, scale)
+    if isinstance(node, Multiply) and isinstance(node.operands[0], Constant):
+        return _split(node.operands[1], view, _split(node.operands[0], view, scale)[0])
+    if gated and view.treated is not None:
+        return _summed(node.operands[1:2] if view.treated else node.operands[2:], view, scale)
+    if gated:
+        tests = (view.names[TREATED].name, view.names[TREATED].negation)
+        arms = zip(tests, node.operands[1:], strict=False)
+        return 0.0, [f"if {test}: {arm.describe(view, scale)}" for test, arm in arms]
+    return 0.0, [node.describe(view, scale)]
+
+
+def _summed(nodes: Sequence[Primitive], view: View, scale: float) -> tuple[float, list[str]]:
+    parts = [_split(node, view, scale) for node in nodes]
+    return sum(constant for constant, _ in parts), [line for _, lines in parts for line in lines]
 
 
 def program_lines(program: Program, mean: Tensor, family: Family, names: Names) -> list[str]:
     """The parts whose sum is the program: the constant, the baseline's, then the effect's."""
-    view = View(program.unpack(mean), names)
-    constants = [node for node in program.addends if isinstance(node, Constant)]
-    constant = family.center + family.scale * sum(
-        float(view.values[c]["weight"]) for c in constants
-    )
-    rest = sorted((n for n in program.addends if n not in constants), key=lambda n: n.reads_action)
-    first = number(constant) if abs(constant) < 100 * family.scale else f"{constant:.12g}"
-    return [first, *(line for node in rest for line in _lines(node, view, family))]
+    ordered = sorted(program.addends, key=lambda node: node.reads_action)
+    constant, lines = _summed(ordered, View(program.unpack(mean), names), family.scale)
+    constant += family.center
+    # A large offset needs more digits, to be as exact as the other parts.
+    first = number(constant) if abs(constant) < 10 * family.scale else f"{constant:.12g}"
+    return [first, *lines]
 
 
 def _stacked(title: str, lines: list[str]) -> Text:
@@ -93,22 +107,20 @@ class Formula:
 
     @property
     def effect_lines(self) -> list[str]:
-        values, family = self.program.unpack(self.mixture.best.mean), self.mixture.family
-        lines = []
-        for node in (node for node in self.program.addends if node.reads_action):
-            treated, control = (View(values, self.names, arm) for arm in (True, False))
-            if not self.two_arms:
-                lines += _lines(node, View(values, self.names), family)
-            elif isinstance(node, Terms):
-                lines += node.lines(treated, family.scale)
-            else:
-                parts = [
-                    node.describe(treated, family.scale),
-                    node.describe(control, -family.scale),
-                ]
-                opaque = parts[0].lstrip("-") == parts[1].lstrip("-") and parts[0] != "0"
-                lines.append(f"change in {parts[0]}" if opaque else total(parts))
-        return lines
+        values, scale = self.program.unpack(self.mixture.best.mean), self.mixture.family.scale
+        nodes = [node for node in self.program.addends if node.reads_action]
+        constant, lines = _summed(nodes, View(values, self.names, self.two_arms or None), scale)
+        for node in nodes if self.two_arms else []:
+            if isinstance(node, Terms):
+                continue
+            less, others = _split(node, View(values, self.names, treated=False), -scale)
+            same = [line.lstrip("-") for line in others] == [
+                line.lstrip("-") for line in _split(node, View(values, self.names, True), scale)[1]
+            ]
+            # A network that reads the arm prints alike under both.
+            lines += [f"{line} if untreated" if same else line for line in others]
+            constant += less
+        return [number(constant)] * bool(constant or not lines) + lines
 
     @property
     def effect(self) -> Text:
@@ -123,32 +135,18 @@ class Formula:
         """
         mixture, rows = self.mixture, []
         view = View(self.program.unpack(mixture.best.mean), self.names)
-        held = [
-            {_outline(terms[i]) for i in member.terms} | skeleton
-            for position, fit in enumerate(mixture.fits)
-            for terms, skeleton in [
-                (fit.program.terms, {_kind(n) for n in fit.program.skeleton.addends})
-            ]
-            for member in mixture.members
-            if member.fit == position
-        ]
-        weights = [
-            m.weight
-            for position in range(len(mixture.fits))
-            for m in mixture.members
-            if m.fit == position
-        ]
+        kinds = [{_kind(node) for node in fit.program.skeleton.addends} for fit in mixture.fits]
+        shares: dict[tuple, float] = defaultdict(float)
+        for member in mixture.members:
+            terms = mixture.fits[member.fit].program.terms
+            for key in kinds[member.fit] | {_outline(terms[i]) for i in member.terms}:
+                shares[key] += member.weight
         for node in self.program.addends:
-            parts: list[tuple[str, tuple]] = [
-                ("; ".join(_lines(node, view, mixture.family)), _kind(node))
-            ]
+            parts = [(total(_split(node, view, mixture.family.scale)[1]), _kind(node))]
             if isinstance(node, Terms):
                 parts = [(term_text(term, self.names), _outline(term)) for term in node.terms]
-            for text, key in parts if not isinstance(node, Constant) else []:
-                share = sum(
-                    weight for weight, keys in zip(weights, held, strict=True) if key in keys
-                )
-                rows.append((text, "effect" if node.reads_action else "baseline", share))
+            part = "effect" if node.reads_action else "baseline"
+            rows += [(text, part, round(shares[key], 6)) for text, key in parts if text != "0"]
         return pd.DataFrame(rows, columns=["term", "part", "stability"]).set_index("term")
 
 

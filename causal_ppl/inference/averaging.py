@@ -48,14 +48,22 @@ def run_chain(terms: TermSearch, fit: Fit, restart: bool, rounds: int, seed: int
     return Chain(best, fit, sets)
 
 
-def _chains(leaders: list[tuple[Fit, float]], pricer: Pricer, effort: str, n_jobs: int | None) -> list[list[Chain]]:
+def _chains(
+    leaders: list[tuple[Fit, float]], pricer: Pricer, effort: str, n_jobs: int | None
+) -> list[list[Chain]]:
     many = len(pricer.terms.likelihood) > MANY_ROWS
     if effort == "quick" or (effort == "lean" and many) or not pricer.grammar.has("terms"):
         return [[Chain(fit, fit, [fit.program.terms])] for fit, _ in leaders]
     short = effort == "lean" or many
     counts = [1 if short else max(1, round(CHAINS * weight)) for _, weight in leaders]
     tasks = [
-        (pricer.terms, fit, chain > 0, ROUNDS if not short else 3 if fit.program.is_linear else 1, draw_seed(pricer.rng))
+        (
+            pricer.terms,
+            fit,
+            chain > 0,
+            ROUNDS if not short else 3 if fit.program.is_linear else 1,
+            draw_seed(pricer.rng),
+        )
         for (fit, _), count in zip(leaders, counts, strict=True)
         for chain in range(count)
     ]
@@ -64,7 +72,11 @@ def _chains(leaders: list[tuple[Fit, float]], pricer: Pricer, effort: str, n_job
 
 
 def average(
-    leaders: list[tuple[Fit, float]], pricer: Pricer, everything: Likelihood, effort: str, n_jobs: int | None
+    leaders: list[tuple[Fit, float]],
+    pricer: Pricer,
+    everything: Likelihood,
+    effort: str,
+    n_jobs: int | None,
 ) -> Mixture:
     """The mixture of the leaders, with its weights estimated on `everything`."""
     terms, rng = pricer.terms, pricer.rng
@@ -88,7 +100,9 @@ def average(
     if best.program.terms:
         best = terms.step(best, rng, greedy=True, offered=best.program.terms)[0]
     best = pricer.pruned(best) if pricer.grammar.has("terms") else best
-    return _led_by(terms.priced(fit_program(best.program, everything, rng, best.start, steps=2)), mixture)
+    return _led_by(
+        terms.priced(fit_program(best.program, everything, rng, best.start, steps=2)), mixture
+    )
 
 
 def _led_by(best: Fit, mixture: Mixture) -> Mixture:

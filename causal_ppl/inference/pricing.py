@@ -36,7 +36,9 @@ class Pricer:
     found: dict[Term, None] = field(default_factory=dict)
     fits: dict[tuple, Fit] = field(default_factory=dict)
 
-    def train(self, program: Program, start: Start | None = None, rounds: int = 0, steps: int = STEPS) -> Fit:
+    def train(
+        self, program: Program, start: Start | None = None, rounds: int = 0, steps: int = STEPS
+    ) -> Fit:
         """Fit a program, choose among the terms found so far, then screen for up to `rounds`."""
         fit = self.terms.priced(fit_program(program, self.terms.likelihood, self.rng, start, steps))
         if not self.grammar.has("terms"):
@@ -57,7 +59,9 @@ class Pricer:
         if key not in self.fits:
             start = parent.start if parent else None
             # A network trains first without terms, which would have taken what it can explain.
-            if parent and all(s.node in parent.program.nodes for s in skeleton.sites if s.prior.jitter):
+            if parent and all(
+                s.node in parent.program.nodes for s in skeleton.sites if s.prior.jitter
+            ):
                 skeleton, start = with_terms(parent, term_weights(parent), skeleton=skeleton)
             fit = self.fits[key] = self.judged(self.train(skeleton, start))
             yield Priced((skeleton, fit), fit.score, complete=True)

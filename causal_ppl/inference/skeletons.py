@@ -25,14 +25,18 @@ def opening(pricer: Pricer, rounds: int) -> Fit:
     """Affine plus terms: the first incumbent, whose terms the other programs are offered."""
     plain = Grammar(without=pricer.grammar.without if pricer.grammar.has("terms") else ("terms",))
     skeleton = plain.start(pricer.setting)[0].skeleton
-    fit = pricer.fits[shape_of(skeleton)] = replace(pricer, grammar=plain).train(skeleton, rounds=rounds)
+    fit = pricer.fits[shape_of(skeleton)] = replace(pricer, grammar=plain).train(
+        skeleton, rounds=rounds
+    )
     return fit
 
 
 def explore(pricer: Pricer, first: Fit) -> tuple[list[Fit], bool]:
     """The complete programs that A* meets, and whether it stopped at its cap."""
     setting = pricer.setting = replace(pricer.setting, screened=_relevant(first, pricer.setting))
-    start = [node for program in pricer.grammar.start(setting) for node in pricer.price(program, None)]
+    start = [
+        node for program in pricer.grammar.start(setting) for node in pricer.price(program, None)
+    ]
     found = search(start, pricer.expand, MAX_EXPANSIONS, MARGIN)
     fits = [priced.node[1] for priced in found.complete]
     return fits if pricer.grammar.name == "paper" else [first, *fits], found.capped

@@ -50,12 +50,14 @@ def prepare(
     has_control = bool(log.treated.any() and not log.treated.all())
     covariates = Positions(range(log.x.shape[1]))
     extra = 0 if log.propensity is None else log.propensity.shape[1]
+    options = range(DOSE - 1, -1 - log.options.shape[1], -1)
     setting = Setting(
         covariates=covariates,
         screened=covariates,
         parents=Positions(parents or covariates),
         propensity=Positions(range(len(covariates), len(covariates) + extra)),
-        options=Positions(range(DOSE - 1, -1 - log.options.shape[1], -1)),
+        options=Positions(options),
+        features=Positions(c for c in options if log.options[:, -1 - c].count_nonzero() > 1),
         has_control=has_control,
         are_arms=recipe.are_arms,
         dose_range=(float(doses.min()), float(doses.max())) if has_dose else None,
@@ -108,14 +110,22 @@ def synthesise(
     return replace(average(leaders, pricer, everything, effort, n_jobs), capped=capped)
 
 
-def _on_growing_sample(pricer: Pricer, recipe: Recipe, parents: tuple[int, ...]) -> tuple[list[Fit], bool]:
+def _on_growing_sample(
+    pricer: Pricer, recipe: Recipe, parents: tuple[int, ...]
+) -> tuple[list[Fit], bool]:
     """Carry forward only the skeletons that a sample cannot rank."""
     sample = pricer.terms.likelihood.sample(SKELETON_ROWS)
-    small = replace(prepare(sample, recipe, parents, pricer.rng), bar=pricer.bar, setting=pricer.setting)
+    small = replace(
+        prepare(sample, recipe, parents, pricer.rng), bar=pricer.bar, setting=pricer.setting
+    )
     fits, capped = skeletons.explore(small, skeletons.opening(small, rounds=8))
     kept = {id(fit) for fit, _ in skeletons.leaders(fits, sample, few=True)}
     # Terms gain more from further rows than networks do, so the opening one gets extra room.
-    kept |= {id(fits[0])} if fits[0].score < min(fit.score for fit in fits) + 0.01 * len(sample) else set()
+    kept |= (
+        {id(fits[0])}
+        if fits[0].score < min(fit.score for fit in fits) + 0.01 * len(sample)
+        else set()
+    )
     # More rows may call for what the sample shrank away, so the prior scales start afresh.
     programs = [(fit.program, replace(fit.start, precision={})) for fit in fits if id(fit) in kept]
     return skeletons.continued(pricer, programs), capped

@@ -199,7 +199,7 @@ class TermSearch:
             for gate in self.gates
         ]
         related = [
-            t for t in dict.fromkeys(active + shorter + regated) if len(_body(t)) < self.max_depth
+            t for t in dict.fromkeys(active + shorter + regated) if _depth(t) <= self.max_depth
         ]
         parents = [*self.gates, *_some(related, PARENTS - 16, rng)]
         if self.max_depth > 1:
@@ -246,7 +246,7 @@ class TermSearch:
 
     def _valid(self, factors: Sequence[Factor]) -> Term | None:
         body = _body(make_term(factors))
-        if not body or len(body) > self.max_depth:
+        if not body or _depth(body) > self.max_depth or len(body) > self.max_depth + 3:
             return None
         if is_effect(body) and len(self.gates) > 1:
             return make_term((IF_TREATED, *body))
@@ -255,6 +255,11 @@ class TermSearch:
 
 def _body(term: Term) -> Term:
     return tuple(factor for factor in term if factor.column != TREATED)
+
+
+def _depth(term: Term) -> int:
+    """How many of a term's factors are on covariates."""
+    return sum(factor.column >= 0 for factor in term)
 
 
 def _mirrored(factor: Factor) -> Factor:

@@ -25,6 +25,7 @@ class Setting:
     parents: Positions  # of the treatment
     propensity: Positions
     options: Positions  # flags and features of arms or candidates
+    features: Positions  # those of them that are not one option's own flag
     has_control: bool
     are_arms: bool
     dose_range: tuple[float, float] | None
@@ -37,6 +38,9 @@ class Setting:
 
     def gated(self, node: Primitive) -> Primitive:
         return Multiply(Treated(), node) if self.has_control else node
+
+    def match(self) -> Match:
+        return Match(columns=Positions((*self.screened, *self.options)))
 
     def curve(self, start: float = 0.0) -> Curve:
         assert self.dose_range
@@ -84,7 +88,7 @@ class Grammar:
             baselines.append(Add(baselines[0], Subset(columns=setting.screened)))
         baselines += [Add(baselines[0], node) for node in self._extras(setting)]
         programs += [base.plus(node, self._effect_hole(setting)) for node in baselines]
-        if self.has("exp") and setting.has_control and len(x) <= LINK_COLUMNS:
+        if self.has("exp") and setting.action == (TREATED,) and len(x) <= LINK_COLUMNS:
             index = Affine(columns=x)
             links = [
                 Add(Multiply(_gain(), index), _link_network(index)),
@@ -110,30 +114,37 @@ class Grammar:
         ]
 
     def _effect_hole(self, setting: Setting) -> Hole:
-        columns = Positions((*setting.screened, *(c for c in setting.action if c != TREATED)))
+        dose = (DOSE,) if setting.dose_range else ()
+        columns = Positions((*setting.screened, *dose, *(setting.features or setting.options)))
         stand_in: Primitive = Affine(columns=setting.covariates)
         if self.has("subset") and setting.options:
-            match = Match(columns=Positions((*setting.screened, *setting.options)))
+            match = setting.match()
             stand_in = Add(match, Subset(match, columns=columns, hidden=8))
         elif self.has("subset"):
-            stand_in = Subset(columns=columns, hidden=8 if setting.dose_range else 5)
+            stand_in = Subset(columns=columns, hidden=8 if dose else 5)
         return Hole(setting.gated(stand_in), role="effect")
 
     def _effects(self, hole: Hole, setting: Setting) -> list[Primitive]:
         def shapes() -> list[Primitive]:
-            affine = [Affine(columns=setting.covariates)] if self.has("affine") else []
-            return [*affine, *self._extras(setting)]
+            """Functions of the subject, and of the candidate if there are several."""
+            found = self._extras(setting)
+            if self.has("affine") and (setting.are_arms or not setting.options):
+                found.append(Affine(columns=setting.covariates))
+            if self.has("affine") and setting.options:
+                # The hole's match, already trained, is a good place to start.
+                known = [node for node in Program(hole).nodes if isinstance(node, Match)]
+                both = Positions((*setting.covariates, *setting.features))
+                found.append(Add(Affine(columns=both), known[0] if known else setting.match()))
+            return found
 
         effects = [hole.operands[0], Add()]
-        if setting.has_control:
+        if setting.has_control or setting.options:
             effects += [setting.gated(node) for node in shapes()]
-        if setting.options:
-            match = Match(columns=Positions((*setting.screened, *setting.options)))
-            effects.append(Add(setting.gated(Affine(columns=setting.covariates)), match))
         if setting.dose_range:
-            networks = [Subset(columns=setting.screened, hidden=4)] if self.has("subset") else []
-            for node in (*shapes(), *networks):
-                effects.append(Multiply(setting.curve(start=0.3), Add(_gain(), node)))
+            scaled = shapes()
+            if self.has("subset") and not setting.options:
+                scaled.append(Subset(columns=setting.screened, hidden=4))
+            effects += [Multiply(setting.curve(start=0.3), Add(_gain(), node)) for node in scaled]
         return effects
 
     def _links(self, hole: Hole, setting: Setting) -> list[Primitive]:

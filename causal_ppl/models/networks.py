@@ -72,7 +72,9 @@ class Transform(Subset):
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         head, hidden = params["head"], self.layer(params, inputs).movedim(0, -1)
-        return _tanh(hidden @ head[2:] + inputs.action[..., :1] * head[1] + head[0]) @ params["output"]
+        return (
+            _tanh(hidden @ head[2:] + inputs.action[..., :1] * head[1] + head[0]) @ params["output"]
+        )
 
     def penalty(self, params: Params, inputs: Inputs) -> Tensor:
         treated = inputs.action[..., 0]

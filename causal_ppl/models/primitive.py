@@ -49,7 +49,7 @@ class View:
 
 
 def number(value: float | Tensor) -> str:
-    return f"{float(f'{float(value):.3g}'):g}"
+    return f"{float(f'{float(value):.3g}') + 0.0:g}"
 
 
 def total(parts: list[str]) -> str:
@@ -143,8 +143,10 @@ class Leaf(Primitive):
         return self.rebuilt(self.operands, columns=resolve(columns))
 
     def arguments(self, view: View) -> str:
-        sources = dict.fromkeys(str(view.names[column].source) for column in self.columns)
-        shown = [*sources][:8] + [f"and {len(sources) - 8} more"] * (len(sources) > 8)
+        """The columns that it reads, those of the action first."""
+        ordered = sorted(self.columns, key=lambda column: column >= 0)
+        sources = dict.fromkeys(str(view.names[column].source) for column in ordered)
+        shown = [*sources][:5] + [f"and {len(sources) - 5} more"] * (len(sources) > 5)
         return ", ".join(shown + [operand.describe(view, 1.0) for operand in self.operands])
 
     def describe(self, view: View, scale: float) -> str:

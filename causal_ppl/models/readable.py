@@ -58,6 +58,7 @@ class Affine(Leaf, Linear):
     """
 
     cost = 1.0
+    MOST_SHOWN = 8
 
     def __init__(self, *, columns: Any = None, scale: float | None = None, bias: bool = False):
         super().__init__(columns=columns, scale=scale, bias=bias)
@@ -79,25 +80,35 @@ class Affine(Leaf, Linear):
         value = inputs.project(self.columns, weight[:count])
         return value + weight[count] if self.settings["bias"] else value
 
-    def describe(self, view: View, scale: float) -> str:
+    def parts(self, view: View, scale: float) -> tuple[float, list[str]]:
+        """The constant, and the slopes in order of size, with the slight ones summed up."""
         weights = view.values[self]["weight"]
         constant = float(weights[-1]) if self.settings["bias"] else 0.0
-        parts = []
+        slopes, adjusts = [], False
         for column, weight in zip(self.columns, weights.tolist(), strict=False):
             feature = view.names[column]
             if column == TREATED and view.treated is not None:
                 constant += weight * view.treated
+            elif column >= len(view.names.covariates):
+                adjusts = True
             elif feature.kind == "flag":
                 constant -= weight * feature.center
                 name = f"({feature.name})" if " " in feature.name else feature.name
-                parts.append((abs(weight) / 2, f"{number(scale * weight)} * {name}"))
+                slopes.append((abs(weight) / 2, f"{number(scale * weight)} * {name}"))
             else:
                 name = f"({feature.offset_text(0)})" if feature.center else feature.name
-                parts.append((abs(weight), f"{number(scale * weight / feature.scale)} * {name}"))
-        ranked = [text for _, text in sorted(parts, reverse=True)]
-        if len(ranked) > 12:
-            ranked[10:] = [f"({len(ranked) - 10} smaller terms)"]
-        return total([number(scale * constant), *ranked])
+                slopes.append((abs(weight), f"{number(scale * weight / feature.scale)} * {name}"))
+        slopes.sort(reverse=True)
+        shown = [text for _, text in slopes]
+        if self.settings["scale"] is None:
+            kept = sum(size >= 0.1 * slopes[0][0] for size, _ in slopes[: self.MOST_SHOWN])
+            if len(slopes) - kept > 1:
+                shown[kept:] = [f"({len(slopes) - kept} smaller slopes)"]
+        return scale * constant, shown + ["(propensity adjustment)"] * adjusts
+
+    def describe(self, view: View, scale: float) -> str:
+        constant, slopes = self.parts(view, scale)
+        return total([number(constant), *slopes])
 
 
 class Curve(Linear):
@@ -127,4 +138,5 @@ class Curve(Linear):
         inputs = Inputs(doses[:, None], torch.stack([torch.ones_like(doses), doses], 1))
         values, dose = scale * self.compute(view.values[self], inputs), view.names[DOSE]
         pairs = zip(doses.tolist(), values, strict=True)
-        return f"curve({dose.name}; {', '.join(f'{dose.value_text(d)}: {number(v)}' for d, v in pairs)})"
+        points = ", ".join(f"{dose.value_text(d)}: {number(value)}" for d, value in pairs)
+        return f"curve({dose.name}; {points})"
