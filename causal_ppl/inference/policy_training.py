@@ -17,7 +17,7 @@ from causal_ppl.inference.menu import Menu, Offer
 from causal_ppl.inference.nuisance import Nuisance
 from causal_ppl.models.policy import Choice
 
-BATCH_CELLS = 60_000
+BATCH_CELLS = 40_000
 IMITATION_STEPS, STEPS, CHECK_EVERY, PATIENCE = 60, 300, 20, 2
 SOFTNESS = 0.3  # of the targets that the factors first imitate, in typical gains
 VALIDATION_SHARE = 0.25
@@ -153,7 +153,7 @@ def train_policy(
     count = len(experience.weight)
     held = max(1, int(VALIDATION_SHARE * count))
     check, check_worth = experience[torch.arange(held)], _worths(decider, held, rng)
-    size = int(np.clip(BATCH_CELLS // experience.logged[0].numel(), 128, 1024))
+    size = int(np.clip(BATCH_CELLS // experience.logged[0].numel(), 96, 256))
     elbo = Trace_ELBO(max_plate_nesting=0)
 
     def held_out(candidate: Decider) -> Tensor:

@@ -63,7 +63,9 @@ class Pricer:
                 s.node in parent.program.nodes for s in skeleton.sites if s.prior.jitter
             ):
                 skeleton, start = with_terms(parent, term_weights(parent), skeleton=skeleton)
-            fit = self.fits[key] = self.judged(self.train(skeleton, start))
+            fit = self.fits[key] = self.judged(
+                self.train(skeleton, start, steps=20 if parent else STEPS)
+            )
             yield Priced((skeleton, fit), fit.score, complete=True)
             if self.bar is not None:
                 self.bar.update()

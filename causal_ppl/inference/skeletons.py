@@ -14,7 +14,7 @@ from causal_ppl.models.primitive import Leaf, Positions
 from causal_ppl.models.program import Program
 
 NETWORK_COLUMNS = 20
-MAX_EXPANSIONS = 8
+MAX_EXPANSIONS = {"default": 12, "paper": 4}
 MARGIN = 5.0  # nats behind the best within which a program may still earn a weight
 MAX_LEADERS = 4
 MIN_WEIGHT = 0.08
@@ -37,7 +37,7 @@ def explore(pricer: Pricer, first: Fit) -> tuple[list[Fit], bool]:
     start = [
         node for program in pricer.grammar.start(setting) for node in pricer.price(program, None)
     ]
-    found = search(start, pricer.expand, MAX_EXPANSIONS, MARGIN)
+    found = search(start, pricer.expand, MAX_EXPANSIONS[pricer.grammar.name], MARGIN)
     fits = [priced.node[1] for priced in found.complete]
     return fits if pricer.grammar.name == "paper" else [first, *fits], found.capped
 
