@@ -17,6 +17,7 @@ from sklearn.exceptions import NotFittedError
 from tqdm.auto import tqdm
 
 from causal_ppl import storage
+from causal_ppl.diagnostics.contrasts import Unavailable
 from causal_ppl.frames import limits
 from causal_ppl.frames.checks import check_log, no_overlap
 from causal_ppl.frames.fingerprints import Fingerprint, match_rows, row_hashes
@@ -151,10 +152,10 @@ class Estimator(BaseEstimator):
         if share <= 0.01:
             return []
         note = (
-            f"Overlap is poor for about {round(share * len(log)):,} of {len(log):,} rows ({share:.0%}), "
-            "which are almost never seen in one arm. Their propensities are clipped, and their "
-            "effects rest on the outcome model. See overlap(); for an average effect consider "
-            "target='overlap' or target='treated'."
+            f"Overlap is poor for about {round(share * len(log)):,} of {len(log):,} rows "
+            f"({share:.0%}), which are almost never seen in one arm. Their propensities are "
+            "clipped, and their effects rest on the outcome model. See overlap(); for an average "
+            "effect consider target='overlap' or target='treated'."
         )
         warn(note)
         return [note]
@@ -189,7 +190,7 @@ class Estimator(BaseEstimator):
         schema = self._schema
         if data is None:
             if self._state.rows is None:
-                raise ValueError(
+                raise Unavailable(
                     "A loaded model holds no rows, and this result was not stored with it. Pass "
                     "`data=` with logged rows that the model was not fitted on."
                 )
@@ -246,8 +247,8 @@ class Estimator(BaseEstimator):
             return rows, None
         if (place < 0).any():
             raise ValueError(
-                f"{int((place >= 0).sum()):,} of these {len(place):,} rows were used in the fit, so "
-                "they are not held out. Pass new rows only, or leave `data` out."
+                f"{int((place >= 0).sum()):,} of these {len(place):,} rows were used in the fit, "
+                "so they are not held out. Pass new rows only, or leave `data` out."
             )
         held, pilot = self._derived("pilot", self._pilot)
         if held[place].sum() < 2:
@@ -277,5 +278,7 @@ class Estimator(BaseEstimator):
         fitted = self._fitted
         if self._state.rows is not None:
             self._store_summaries()
-        settings = {**self.get_params(deep=False), "device": "cpu"}
-        storage.write((type(self).__name__, settings, fitted), path)
+        # A user's subclass is saved as the estimator that it extends.
+        kind: Any = next(c for c in type(self).__mro__ if c.__module__.startswith("causal_ppl."))
+        settings = {name: getattr(self, name) for name in kind._get_param_names()}
+        storage.write((kind.__name__, settings | {"device": "cpu"}, fitted), path)

@@ -4,17 +4,22 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
 
 from causal_ppl import partitions
-from causal_ppl.base import Estimator, Fitted, Rows
-from causal_ppl.diagnostics import recommendations
+from causal_ppl.base import Fitted, Rows
+from causal_ppl.diagnosed import Diagnosed
+from causal_ppl.diagnostics import posterior, recommendations
+from causal_ppl.diagnostics.contrasts import Contrast
+from causal_ppl.diagnostics.pages import Report
+from causal_ppl.diagnostics.report import policy_report
 from causal_ppl.frames import plans
 from causal_ppl.frames.actions import Actions
+from causal_ppl.frames.doses import Doses
 from causal_ppl.frames.fingerprints import Fingerprint
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.schema import Roles, Schema
@@ -23,16 +28,19 @@ from causal_ppl.frames.treatments import read_dose, read_doses
 from causal_ppl.inference.allocation import Allocator, Limits, flag_unsound
 from causal_ppl.inference.curves import Curves, curves
 from causal_ppl.inference.decider import Plan
-from causal_ppl.inference.draws import Draws
+from causal_ppl.inference.draws import Draws, Estimate
 from causal_ppl.inference.evaluation import Assignment, Evaluator, shuffled
 from causal_ppl.inference.menu import Offer
-from causal_ppl.inference.nuisance import Learner, Nuisance
+from causal_ppl.inference.nuisance import Learner, Nuisance, cross_fit
 from causal_ppl.inference.strategy import PolicyModel, Procedure, Strategy, calibration
 from causal_ppl.inference.synthesis import Recipe
 from causal_ppl.models.doses import DOSE_LIKELIHOODS
 from causal_ppl.models.families import choose_family
 from causal_ppl.models.objective import Goal, Objective
 from causal_ppl.models.policy import PolicyFactor
+
+if TYPE_CHECKING:
+    from xarray import DataTree
 
 BUILT_IN_POLICIES = ("learned", "everyone", "best_constant", "random")
 SCORE_SHARE = 0.2
@@ -47,7 +55,7 @@ class Learned:
     subject: Hashable | None
 
 
-class CTPM(Estimator):
+class CTPM(Diagnosed):
     """Learns a policy from a log, and estimates what it is worth.
 
     Args:
@@ -289,7 +297,7 @@ class CTPM(Estimator):
     def model_(self) -> PolicyModel:
         """The policy as a Pyro model: priors on its weights, and the objective as a factor."""
         rows = self._state.rows
-        return PolicyModel(self._strategy, rows and rows.log)
+        return PolicyModel(self._strategy, rows.log if rows else None)
 
     def _rows(self, data: Any) -> Rows:
         rows = super()._rows(data)
@@ -298,11 +306,13 @@ class CTPM(Estimator):
     def _subjects(self, frame: pd.DataFrame) -> Log:
         """Only what is known before treatment."""
         schema, learned = self._schema, self._fitted.extra
-        x = schema.covariates.only(learned.policy_covariates).encode(frame)[0]
+        x, inside = schema.covariates.only(learned.policy_covariates).encode(frame)
         extras = plans.row_extras(
             frame, [cost.amount for cost in self._goal.costs], learned.subject
         )
-        return replace(schema.subjects(x), known=extras).to(self.device)
+        return replace(schema.subjects(x), known=extras | {"inside": torch.from_numpy(inside)}).to(
+            self.device
+        )
 
     def _offer(self, candidates: Any, doses: Any) -> tuple[Actions, Offer]:
         actions, offer = self._schema.actions, self._strategy.offer
@@ -352,9 +362,10 @@ class CTPM(Estimator):
             return partitions.allocate(data, allocator, self._without_rows()._subjects, tabulate)
         frame = as_frame(data)
         with self._working("recommending") as bar:
-            plan, worth = replace(allocator, bar=bar).plan(self._subjects(frame))
+            subjects = self._subjects(frame)
+            plan, worth = replace(allocator, bar=bar).plan(subjects)
         flag_unsound(decider, plan)
-        return tabulate(frame.index, plan, worth)
+        return tabulate(frame.index, partitions.within_range(plan, subjects), worth)
 
     def _trial(self, data: Any) -> tuple[Rows, Strategy, Evaluator]:
         """Held-out rows, the strategy that did not see them, and their scores."""
@@ -428,7 +439,7 @@ class CTPM(Estimator):
         return (
             compute()
             if compare
-            else self._summary(data, ("evaluate", share, tuple((budget or {}).items())), compute)
+            else self._summary(data, ("evaluate", *_limits_key(share, budget)), compute)
         )
 
     def curves(self, data: Any = None, *, prob: float = 0.95) -> Curves:
@@ -453,8 +464,7 @@ class CTPM(Estimator):
         Indexed by the data's index, then `dose` and `outcome`. These are the outcome models'
         estimates; `evaluate` gives ones that do not depend on those models being right.
         """
-        if self._schema.actions.doses is None:
-            raise ValueError("`dose_response` needs a model that was fitted with `dose`.")
+        self._doses()
         frame, strategy = as_frame(data), self._strategy
         subjects, decider = self._subjects(frame), strategy.decider
         plan = Allocator(decider, strategy.offer, Limits.unlimited(decider)).plan(subjects)[0]
@@ -492,10 +502,175 @@ class CTPM(Estimator):
         free = self._goal.objective.is_linear or self._strategy.decider.forecaster.treats_everyone
         return None if free else SCORE_SHARE
 
+    def _share(self, share: float | None, budget: Any) -> float | None:
+        """The share for a summary: the caller's, or a default if the objective needs a limit."""
+        return self._default_share if share is None and not budget else share
+
+    def _cross_fitted(self) -> Nuisance:
+        """The logging policy alone, for overlap and balance: values come from the held-out rows."""
+        fitted, log = self._fitted, self._rows(None).log
+        learner, blind = replace(fitted.learner, families=()), replace(log, y=log.y[:, :0])
+        with self._working("cross-fitting") as bar:
+            crossed = cross_fit(blind, learner, None, fitted.seed + 1, self.n_jobs, bar)
+        return replace(crossed, log=log)
+
+    def _subject_contrasts(self, data: Any) -> tuple[Rows, list[Contrast]]:
+        rows, strategy, evaluator = self._trial(data)
+        plan = _plan(strategy, rows.log, Limits.unlimited(strategy.decider))
+        everyone = plan.treating(plan.priority.isfinite())
+        return rows, [Contrast.planned(evaluator, everyone, strategy.decider.usual_worth)]
+
+    def heterogeneity(
+        self, data: Any = None, *, covariates: Sequence[Hashable] | None = None, prob: float = 0.95
+    ) -> pd.DataFrame:
+        """Whether the gain from the learned action differs between subjects as predicted.
+
+        The gain is `recommend`'s `score`, the ranking is the policy's, and the rows are those of
+        `evaluate`. Arguments and result are as for `NESTER.heterogeneity`.
+        """
+        return self._heterogeneity(
+            data, covariates, prob, (), lambda: self._subject_contrasts(data)[1]
+        )
+
+    def sensitivity(
+        self,
+        data: Any = None,
+        *,
+        benchmark: Any = None,
+        cf_y: float = 0.03,
+        cf_d: float = 0.03,
+        share: float | None = None,
+        budget: Mapping[Hashable, float] | None = None,
+        prob: float = 0.95,
+    ) -> pd.DataFrame:
+        """How far a confounder that was not measured could move the learned plan's objective.
+
+        `data`, `share` and `budget` are as for `evaluate`; an objective that needs a limit gets a
+        share of 0.2 by default. The rest is as for `NESTER.sensitivity`.
+        """
+        share = self._share(share, budget)
+        limits = Limits.of(self._strategy.decider, share, budget)
+
+        def effects() -> list[tuple[Contrast, Estimate]]:
+            rows, strategy, evaluator = self._trial(data)
+            plan = _plan(strategy, rows.log, limits.scaled(len(rows.log) / rows.offered))
+            value = evaluator.value(Assignment.of(plan))
+            totals = torch.tensor([total.value for total in value.totals])
+            objective = evaluator.objective(value.totals)
+            contrast = Contrast.planned(evaluator, plan, self._goal.direction(totals))
+            return [(contrast, objective if value.supported else objective.unbounded())]
+
+        key = _limits_key(share, budget)
+        return self._sensitivity(data, benchmark, (cf_y, cf_d), prob, key, effects)
+
+    def _doses(self) -> Doses:
+        if self._schema.actions.doses is None:
+            raise ValueError("This needs a model that was fitted with `dose`.")
+        return self._schema.actions.doses
+
+    def _dose_shares(self, data: Any = None, share: Any = None, budget: Any = None) -> pd.DataFrame:
+        doses, share = self._doses(), self._share(share, budget)
+        limits = Limits.of(self._strategy.decider, share, budget)
+
+        def compute() -> pd.DataFrame:
+            log = self._rows(data).log
+            return recommendations.dose_shares(log, _plan(self._strategy, log, limits), doses)
+
+        return self._summary(data, ("dose_shares", *_limits_key(share, budget)), compute)
+
+    def _dose_gains(self, data: Any = None) -> Draws:
+        def compute() -> Draws:
+            return recommendations.dose_gains(self._subject_contrasts(data)[1][0], self._doses())
+
+        return self._summary(data, ("dose_gains",), compute)
+
+    def to_arviz(
+        self,
+        data: Any = None,
+        *,
+        share: float | None = None,
+        budget: Mapping[Hashable, float] | None = None,
+        draws: int = 1_000,
+    ) -> "DataTree":
+        """Bayesian-bootstrap draws of `evaluate`, as `value` by `policy` and `quantity`.
+
+        A policy has no likelihood, so there is a posterior group only. A value with no finite
+        interval has NaN draws. `data`, `share` and `budget` are as for `sensitivity`.
+        """
+        posterior.check_size(draws)
+        value = self._evaluate(data, self._share(share, budget), budget)
+        export = posterior.Export(1, draws, np.random.default_rng(self._fitted.seed))
+        export.add_estimates("value", value, "policy", "quantity")
+        return export.tree(inference="bootstrap")
+
+    def report(
+        self,
+        data: Any = None,
+        *,
+        share: float | None = None,
+        budget: Mapping[Hashable, float] | None = None,
+        prob: float = 0.95,
+    ) -> Report:
+        """The plan's value in sentences, then the evidence. It displays, and has `save(path)`.
+
+        `data`, `share` and `budget` are as for `sensitivity`.
+        """
+        share, doses = self._share(share, budget), None
+        value = self.evaluate(data, share=share, budget=budget, prob=prob)
+        if self._schema.actions.doses is not None:
+            doses = self._dose_shares(data, share, budget), self._dose_gains(data).table(prob)
+        ranks = not self._strategy.decider.forecaster.treats_everyone
+        limits = [f"a share of {share:g}"] if share is not None else []
+        limits += [
+            f"a budget of {amount:,.10g} on {name}" for name, amount in (budget or {}).items()
+        ]
+        return policy_report(
+            value,
+            self.curves(data, prob=prob) if ranks else None,
+            doses,
+            self._goal,
+            self._baseline_name,
+            limits,
+            self._checks(data, prob, share=share, budget=budget),
+        )
+
+    @property
+    def _baseline_name(self) -> str:
+        if self._schema.actions.arms is not None:
+            return "treating nobody"
+        roles = self._schema.roles
+        return "the logged policy" if roles.control is None else f"{roles.dose} = {roles.control}"
+
+    def _choices(self) -> dict[str, object]:
+        goal, actions, decider = self._goal, self._schema.actions, self._strategy.decider
+        choices = super()._choices()
+        if actions.candidate is not None:
+            choices["Candidates"] = f"{actions.candidate}: {len(actions.labels):,}"
+        families = zip(goal.outcomes, self._fitted.models.outcomes, strict=True)
+        return choices | {
+            "Objective": f"{'maximise' if goal.sign > 0 else 'minimise'} {goal.objective!r}",
+            "Baseline": self._baseline_name,
+            "Outcomes": ", ".join(f"{name} ({model.family.name})" for name, model in families),
+            "Estimator": "doubly robust" if decider.reads_gains else "inverse-propensity weighted",
+            "Policy": (
+                "the learned factors"
+                if decider.learned
+                else "the outcome models' gains; held-out rows did not back the learned factors"
+            ),
+        }
+
     def _store_summaries(self) -> None:
         self._evaluate(share=self._default_share)
         if not self._strategy.decider.forecaster.treats_everyone:
             self._curves()
+        if self._schema.actions.doses is not None:
+            self._dose_shares()
+            self._dose_gains()
+        super()._store_summaries()
+
+
+def _limits_key(share: Any, budget: Any) -> tuple:
+    return share, tuple((budget or {}).items())
 
 
 def _plan(strategy: Strategy, log: Log, limits: Limits) -> Plan:

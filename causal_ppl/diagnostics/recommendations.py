@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
+from causal_ppl.diagnostics.contrasts import Contrast
 from causal_ppl.frames.actions import Actions
+from causal_ppl.frames.doses import Doses
 from causal_ppl.frames.log import Log
 from causal_ppl.inference.decider import Decider, Plan
 from causal_ppl.inference.draws import Draws
@@ -84,6 +86,7 @@ def dose_response(decider: Decider, subjects: Log, offer: Offer, index: pd.Index
     supported = torch.stack(
         [logging.supports(subjects.given(subjects.option, d)) for d in offer.doses], 1
     )
+    supported &= subjects.known["inside"][:, None]
     doses, names = logging.doses.decode(offer.doses), list(decider.goal.outcomes)
     repeated = index.repeat(len(doses) * len(names))
     levels = [repeated.get_level_values(level) for level in range(index.nlevels)]
@@ -94,6 +97,25 @@ def dose_response(decider: Decider, subjects: Log, offer: Offer, index: pd.Index
         variance.sqrt().flatten().cpu().numpy(),
         extra={"supported": supported.cpu().numpy().ravel().repeat(len(names))},
     )
+
+
+def dose_shares(log: Log, plan: Plan, doses: Doses) -> pd.DataFrame:
+    """The share of treated rows in each cell of doses, as logged and as planned."""
+    shares = {}
+    for name, dose, given in (
+        ("logged", log.dose, log.treated),
+        ("recommended", plan.dose, plan.treat),
+    ):
+        mass = torch.bincount(doses.cell(dose), log.weight * given, len(doses.values))
+        shares[name] = normalize(mass, p=1, dim=0).cpu().numpy()
+    return pd.DataFrame(shares, index=pd.Index(doses.values.tolist(), name=doses.feature.source))
+
+
+def dose_gains(contrast: Contrast, doses: Doses) -> Draws:
+    """The mean gain if each row's action came at each dose."""
+    gains = [contrast.at_dose(dose).mean() for dose in doses.points.tolist()]
+    index = pd.Index(doses.values.tolist(), name=doses.feature.source)
+    return Draws.of(gains, index, contrast.log.cluster)
 
 
 def embeddings(decider: Decider, subjects: Log, index: pd.Index, actions: Actions) -> Embeddings:

@@ -1,0 +1,40 @@
+"""Level and power of the heterogeneity tests: `python -m benchmarks.heterogeneity [repeats]`."""
+
+import argparse
+import warnings
+
+import pandas as pd
+
+import causal_ppl as cp
+
+ROWS = 1_000
+SURFACES = {"constant": "level", "segments": "power"}
+TESTS = {"qini": "rate", "autoc": "rate", "slope": "calibration"}
+
+
+def rejections(surface: str, seed: int) -> dict[str, bool]:
+    """Which 5% tests reject on one simulated study. A constant prediction has no slope."""
+    study = cp.datasets.make_study(surface, ROWS, random_state=seed)
+    model = cp.NESTER(**study.roles, random_state=seed, progress=False).fit(study.data)
+    p_values = model.heterogeneity().p_value.droplevel("treatment").to_dict()
+    return {term: p_values.get((check, term), 1.0) < 0.05 for term, check in TESTS.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("repeats", type=int, nargs="?", default=200)
+    repeats = parser.parse_args().repeats
+    warnings.simplefilter("ignore", cp.CausalWarning)
+    rates = {
+        f"{surface} ({measure})": pd.DataFrame(
+            rejections(surface, seed) for seed in range(repeats)
+        ).mean()
+        for surface, measure in SURFACES.items()
+    }
+    print(f"Share of {repeats} studies of {ROWS:,} rows in which the 5% test rejects")
+    print(pd.DataFrame(rates).T.round(3).to_string())
+    print(f"Monte Carlo standard error at 5%: {(0.05 * 0.95 / repeats) ** 0.5:.3f}")
+
+
+if __name__ == "__main__":
+    main()

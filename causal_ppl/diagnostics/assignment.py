@@ -1,0 +1,240 @@
+"""How the log assigned its actions: overlap, and covariate balance before and after weighting."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import special
+from torch import Tensor
+
+from causal_ppl.frames.actions import Actions
+from causal_ppl.frames.features import Feature
+from causal_ppl.frames.log import Log
+from causal_ppl.frames.schema import Schema
+from causal_ppl.inference.draws import Draws, Estimate
+from causal_ppl.inference.logging_policy import FLOOR, LoggingPolicy
+from causal_ppl.inference.nuisance import Nuisance
+from causal_ppl.inference.weights import effective_size, pareto_k
+from causal_ppl.runtime import chunks
+
+MAX_UNSUPPORTED, MIN_EFFECTIVE_SHARE = 0.02, 0.2
+MAX_IMBALANCE = 0.1
+SUPPORT_CELLS = 1_000_000
+MOST_CANDIDATE_COLUMNS = 10
+BINS = 20
+
+Measure = Callable[[Tensor, Tensor], Estimate]  # of a covariate, under row weights
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One step of assignment (the arm, the candidate or the dose), on the rows that faced it."""
+
+    kind: str
+    column: Hashable
+    labels: Sequence[Hashable]
+    log: Log
+    code: Tensor  # each row's place in `labels`
+    chance: Tensor  # of what each row got, as it is and as clipped
+    clipped: Tensor
+    unsupported: Tensor  # by label: the share of subjects who almost never get it
+
+    @property
+    def weight(self) -> Tensor:
+        """Stabilised: it makes the choice independent of the covariates, and keeps its shares."""
+        shares = torch.bincount(self.code, self.log.weight) / self.log.weight.sum()
+        return self.log.weight * shares[self.code] / self.clipped
+
+
+def _only(nuisance: Nuisance, rows: Tensor | slice) -> Nuisance:
+    return Nuisance(nuisance.log[rows], nuisance.fold[rows], nuisance.models)
+
+
+def _unsupported(
+    nuisance: Nuisance, width: int, supported: Callable[[LoggingPolicy, Log], Tensor]
+) -> Tensor:
+    rows = nuisance.log.shuffle(np.random.default_rng(0))[: max(SUPPORT_CELLS // width, 200)]
+    sample = _only(nuisance, rows)
+    seen = sample.each(lambda models, log, _: [supported(models.logging, log)])[0]
+    return sample.log.weight @ (~seen).double() / sample.log.weight.sum()
+
+
+def _arm_support(logging: LoggingPolicy, log: Log, several: bool) -> Tensor:
+    untreated, treated = logging.arm_support(log)
+    return torch.column_stack(
+        [untreated, treated[:, None] & logging.option_support(log) if several else treated]
+    )
+
+
+def _arm_chance(logging: LoggingPolicy, log: Log) -> tuple[Tensor, Tensor]:
+    """Of being treated at all, or of not being, whichever the candidate."""
+    merged = replace(logging.option, shares=logging.option.shares.new_ones(1))
+    return replace(logging, option=merged).probability(log, log.option)
+
+
+def _dose_chance(logging: LoggingPolicy, log: Log) -> tuple[Tensor, Tensor]:
+    """Of the logged dose's cell."""
+    doses = logging.doses
+    assert doses is not None
+    cell = doses.cell(log.dose)
+    if "dose" in log.known:
+        width = ((doses.upper - doses.lower) * doses.feature.scale).to(log.dose)
+        known = log.known["dose"] * width.where(width > 0, 1.0)[cell]
+        return known, known
+    chance = torch.cat(
+        [
+            logging.cells(log.x[rows].double(), log.options[log.option[rows]]).gather(
+                1, cell[rows, None]
+            )[:, 0]
+            for rows in chunks(len(log), 64 + log.options.shape[1])
+        ]
+    )
+    return chance, chance.clamp(min=FLOOR * doses.shares.to(chance)[cell])
+
+
+def _dose_support(logging: LoggingPolicy, log: Log) -> Tensor:
+    assert logging.doses is not None
+    option, points = log.option[:, None], logging.doses.points.to(log.dose)[None]
+    return logging.dose_support(log.x, option, log.options[option], points)[:, 0]
+
+
+def _decisions(nuisance: Nuisance, actions: Actions) -> Iterator[Decision]:
+    log, arms, doses = nuisance.log, actions.arms, actions.doses
+    chance, clipped = nuisance.probability(log.option)
+    treated = _only(nuisance, log.treated)
+    if arms:
+        several, code, own = len(arms.labels) > 2, log.option, [chance, clipped]
+        if actions.candidate is not None:
+            code = log.treated.long()
+            own = nuisance.each(lambda models, part, _: _arm_chance(models.logging, part))
+            chance, clipped = chance / own[0].clamp(min=1e-300), clipped / own[1]
+        unsupported = _unsupported(nuisance, 32, partial(_arm_support, several=several))
+        yield Decision("arm", arms.source, arms.labels, log, code, own[0], own[1], unsupported)
+    if not len(treated.log):
+        return
+    if actions.candidate is not None:
+        yield Decision(
+            "candidate",
+            actions.candidate,
+            actions.labels,
+            treated.log,
+            treated.log.option - 1,
+            chance[log.treated],
+            clipped[log.treated],
+            _unsupported(treated, len(actions.labels), LoggingPolicy.option_support),
+        )
+    if doses:
+        chance, clipped = treated.each(lambda models, part, _: _dose_chance(models.logging, part))
+        yield Decision(
+            "dose",
+            doses.feature.source,
+            doses.values.tolist(),
+            treated.log,
+            doses.cell(treated.log.dose),
+            chance,
+            clipped,
+            _unsupported(treated, 64, _dose_support),
+        )
+
+
+def overlap(nuisance: Nuisance, schema: Schema) -> pd.DataFrame:
+    """A row for each logged arm, candidate and cell of doses."""
+    rows = {}
+    for decision in _decisions(nuisance, schema.actions):
+        weight, counts = decision.weight, torch.bincount(decision.code).tolist()
+        for code, own in enumerate(decision.code.argsort(stable=True).split(counts)):
+            if len(own):
+                rows[decision.column, decision.labels[code]] = {
+                    "n": len(own),
+                    "ess": effective_size(weight[own]),
+                    "min_propensity": float(decision.chance[own].min()),
+                    "clipped": int((decision.clipped[own] > 1.000001 * decision.chance[own]).sum()),
+                    "unsupported": float(decision.unsupported[code]),
+                    "pareto_k": pareto_k(weight[own]),
+                    "unweighted": effective_size(decision.log.weight[own]),
+                }
+    index = pd.MultiIndex.from_arrays(
+        [pd.Index(level, dtype=object) for level in zip(*rows, strict=True)],
+        names=["column", "action"],
+    )
+    table = pd.DataFrame(rows.values(), index=index)
+    thin = table.ess < MIN_EFFECTIVE_SHARE * table.pop("unweighted")
+    return table.assign(flagged=thin | (table.unsupported > MAX_UNSUPPORTED))
+
+
+def propensity_histogram(nuisance: Nuisance, schema: Schema) -> pd.DataFrame:
+    """For each arm, the share of its rows by their chance of being treated."""
+    log, arms = nuisance.log, schema.actions.arms
+    assert arms is not None
+    cell = ((1 - nuisance.probability(0)[0]) * BINS).long().clamp(0, BINS - 1)
+    arm = log.option.clamp(max=len(arms.labels) - 1)
+    mass = torch.bincount(arm * BINS + cell, log.weight, len(arms.labels) * BINS).view(-1, BINS)
+    return pd.DataFrame(
+        (mass / mass.sum(1, keepdim=True)).T.cpu().numpy(),
+        index=pd.Index(np.arange(BINS) / BINS, name="propensity"),
+        columns=pd.Index(arms.labels, name=arms.source),
+    )
+
+
+def _deviations(values: Tensor, weight: Tensor) -> Tensor:
+    return values - weight @ values / weight.sum()
+
+
+def _variance(values: Tensor, weight: Tensor) -> Tensor:
+    return weight @ _deviations(values, weight) ** 2 / weight.sum()
+
+
+def _mean_difference(decision: Decision, arm: int, x: Tensor, weight: Tensor) -> Estimate:
+    """In units of the two arms' pooled deviation before weighting."""
+    sides = [decision.code == code for code in (arm, 0)]
+    spread = torch.stack([_variance(x, decision.log.weight * side) for side in sides]).mean()
+    means = [Estimate.mean(x / spread.sqrt().clamp(min=1e-6), weight * side) for side in sides]
+    return means[0] - means[1]
+
+
+def _correlation(decision: Decision, amount: Tensor, x: Tensor, weight: Tensor) -> Estimate:
+    spread = _variance(x, decision.log.weight) * _variance(amount, decision.log.weight)
+    product = _deviations(x, weight) * _deviations(amount, weight)
+    return Estimate.mean(product / spread.sqrt().clamp(min=1e-6), weight)
+
+
+def _measures(decision: Decision, action: Sequence[Feature]) -> dict[Hashable, Measure]:
+    log = decision.log
+    if decision.kind == "arm":
+        present = decision.code.unique().tolist()
+        arms = present[1:] if present[0] == 0 else []
+        return {decision.labels[arm]: partial(_mean_difference, decision, arm) for arm in arms}
+    if decision.kind == "dose":
+        return {decision.column: partial(_correlation, decision, log.dose)}
+    # A candidate's features come after the flags for single candidates, and say more.
+    columns = range(2, len(action))[-MOST_CANDIDATE_COLUMNS:]
+    described = [c for c in columns if action[c].source != decision.column] or columns
+    return {
+        action[c].name: partial(_correlation, decision, log.options[log.option, c])
+        for c in described
+    }
+
+
+def balance(nuisance: Nuisance, schema: Schema) -> pd.DataFrame:
+    """How strongly each covariate goes with each part of the action."""
+    keys, rows = [], []
+    for decision in _decisions(nuisance, schema.actions):
+        log, weight = decision.log, decision.weight
+        name = "mean difference" if decision.kind == "arm" else "correlation"
+        for label, measure in _measures(decision, schema.actions.features).items():
+            for feature, x in zip(schema.covariates.features, log.x.T, strict=True):
+                before, after = (measure(x.double(), w) for w in (log.weight, weight))
+                draws = Draws.of([after], pd.RangeIndex(1), log.cluster)
+                assert draws.df is not None
+                keys.append((label, feature.name))
+                rows.append((name, before.value, after.value, draws.sd[0], draws.df[0]))
+    index = pd.MultiIndex.from_tuples(keys, names=["treatment", "covariate"])
+    table = pd.DataFrame(rows, index=index, columns=["measure", "before", "after", "sd", "df"])
+    # Beyond what chance would give anywhere in the table, and large enough to matter.
+    chance = table.sd * special.stdtrit(
+        table.pop("df").astype(float), 1 - 0.025 / max(len(rows), 1)
+    )
+    return table.assign(flagged=table.after.abs() > np.maximum(chance, MAX_IMBALANCE))

@@ -1,0 +1,154 @@
+"""What the result tables say, in sentences."""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import pandas as pd
+
+FRAGILE = 0.03  # a robustness value below this is small, whatever the benchmarks say
+UNRELIABLE_K = 0.7
+MOST_LISTED = 4
+_RIVALS = {
+    "best_constant": "the best single action for all",
+    "random": "the same actions dealt out at random",
+    "everyone": "treating everyone",
+}
+
+
+def figure(value: float) -> str:
+    """Three significant digits, and no exponent for large numbers."""
+    if math.isnan(value):
+        return "–"
+    return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value + 0.0:.3g}"
+
+
+def label(value: Any) -> str:
+    """A label as text; doses are rounded."""
+    return f"{float(f'{value:.4g}'):.12g}" if isinstance(value, float) else str(value)
+
+
+def _listed(values: Iterable[Any], between: str = ", ") -> str:
+    names = [*dict.fromkeys(map(label, values))]
+    more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
+    return between.join(names[:MOST_LISTED]) + more
+
+
+def _interval(row: Any, prob: float) -> str:
+    if not math.isfinite(row.sd):
+        return "the log supports no interval"
+    return f"{100 * prob:g}% interval {figure(row.lower)} to {figure(row.upper)}"
+
+
+def _direction(row: Any) -> int:
+    return int(row.lower > 0) - int(row.upper < 0)
+
+
+def average_effects(
+    table: pd.DataFrame, outcome: Hashable, control: Any, prob: float
+) -> Iterator[str]:
+    """For each arm; among many doses or arms, for the lowest and the highest effect."""
+    if len(table) > MOST_LISTED:
+        table = table.iloc[[table.estimate.argmin(), table.estimate.argmax()]]
+    for row in table.itertuples():
+        change = f"Setting {table.index.name} to {label(row.Index)} instead of {label(control)}"
+        size, interval = figure(row.estimate), _interval(row, prob)
+        yield {
+            1: f"{change} raises {outcome} by {size} on average ({interval}).",
+            -1: f"{change} lowers {outcome}: the average effect is {size} ({interval}).",
+            0: f"{change} has no clear effect on {outcome}: {size} on average ({interval}).",
+        }[_direction(row)]
+
+
+def policy_value(table: pd.DataFrame, sign: float, baseline: str, prob: float) -> Iterator[str]:
+    """The plan's value, and whether it beats each simple policy that differs from it."""
+    objective = table.xs("objective", level="quantity")
+    learned, share = objective.loc["learned"], table.xs("share", level="quantity").estimate
+    if share["learned"] == 0:
+        yield "The learned policy treats nobody: it finds no subject worth treating."
+        return
+    verdict = {1: "", -1: " That is a loss.", 0: " That is not a clear gain."}
+    yield (
+        f"On held-out rows, the learned policy treats {share['learned']:.0%} of subjects, and its "
+        f"objective is {figure(learned.estimate)} against {baseline} ({_interval(learned, prob)})."
+        + verdict[int(sign) * _direction(learned)]
+    )
+    verbs = {1: "beats", -1: "does worse than", 0: "cannot be told from"}
+    for name, rival in _RIVALS.items():
+        gap = objective.loc[f"learned - {name}"]
+        if gap.estimate != 0:
+            yield (
+                f"It {verbs[int(sign) * _direction(gap)]} {rival}: the difference is "
+                f"{figure(gap.estimate)} ({_interval(gap, prob)})."
+            )
+
+
+def variation(heterogeneity: pd.DataFrame, subject: str, prob: float) -> str:
+    """Rests on the Qini test alone, corrected for the number of contrasts."""
+    tests = heterogeneity.loc["rate"].xs("qini", level="term")
+    p_value = (tests.p_value * len(tests)).clip(upper=1)
+    found = p_value[(p_value < 1 - prob) & (tests.estimate > 0)]
+    if found.empty:
+        shown = p_value.where(tests.estimate > 0).min()
+        test = "" if math.isnan(shown) else f" (p = {shown:.2g})"
+        return (
+            f"Held-out rows do not show that {subject} varies between subjects as predicted{test}. "
+            "It may still vary by more than these rows can detect."
+        )
+    which = f" for {_listed(found.index)}" * (len(tests) > 1)
+    test = "p < 0.001" if found.min() < 0.001 else f"p = {found.min():.2g}"
+    return (
+        f"{subject.capitalize()} varies between subjects{which}: on held-out rows, it is larger "
+        f"where it was predicted to be ({test})."
+    )
+
+
+def poor_overlap(overlap: pd.DataFrame) -> Iterator[str]:
+    flagged = overlap[overlap.flagged]
+    if len(flagged):
+        actions = _listed(f"{column} = {label(action)}" for column, action in flagged.index)
+        yield (
+            f"Overlap is poor for {actions}: up to {flagged.unsupported.max():.0%} of subjects "
+            f"almost never get such an action, and as few as {flagged.ess.min():,.0f} effective "
+            "rows stand for one. Results there lean on the outcome model."
+        )
+
+
+def imbalance(balance: pd.DataFrame) -> Iterator[str]:
+    flagged = balance[balance.flagged].after.abs().sort_values(ascending=False)
+    if len(flagged):
+        names = _listed(flagged.index.get_level_values("covariate"))
+        yield (
+            f"Weighting leaves {names} out of balance (by up to {flagged.iloc[0]:.2f}), so the "
+            "outcome model has to adjust for the rest."
+        )
+
+
+def confounding(sensitivity: pd.DataFrame) -> tuple[bool, str]:
+    """Whether the weakest clear effect is fragile, and what it would take to undo it."""
+    clear = sensitivity[sensitivity.robustness_interval > 0]
+    if clear.empty:
+        return False, "No effect is clear of zero even without a hidden confounder."
+    rows = clear[clear.robustness_interval == clear.robustness_interval.min()].droplevel(0)
+    several = len(sensitivity.index.unique("treatment")) > 1
+    text = (
+        f"A hidden confounder that explained {rows.robustness.iloc[0]:.1%} of what is left "
+        "unexplained in both the outcome and the treatment could erase the "
+        f"{'weakest clear ' * several}effect, and one of {rows.robustness_interval.iloc[0]:.1%} "
+        "could make it unclear."
+    )
+    likes = rows.drop(["none", "given"]).rename(lambda name: name.removeprefix("like "))
+    if not likes.holds.all():
+        text += f" One as strong as {_listed(likes.index[~likes.holds], ' or ')} could do that."
+    elif len(likes):
+        text += f" One as strong as {_listed(likes.index, ' or ')} could not."
+    return not likes.holds.all() or rows.robustness_interval.iloc[0] < FRAGILE, text
+
+
+def rough_posterior(pareto_k: float) -> Iterator[str]:
+    if pareto_k > UNRELIABLE_K:
+        yield (
+            f"The Laplace fit of the best program is rough (Pareto k = {pareto_k:.2f}), so the "
+            "intervals of single subjects' effects may be off; inference='nuts' samples it. The "
+            "average effects do not depend on it."
+        )

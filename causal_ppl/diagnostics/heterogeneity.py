@@ -1,0 +1,156 @@
+"""Whether effects differ between subjects as predicted: RATE, calibration and a projection."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import special
+from torch import Tensor
+
+from causal_ppl.diagnostics.contrasts import Contrast, Unavailable
+from causal_ppl.frames.features import Feature
+from causal_ppl.inference.curves import SHARES, top_share
+from causal_ppl.inference.draws import Draws, Estimate
+
+MIN_ROWS = 100
+GROUPS = 5
+MOST_SLOPES, ROWS_PER_SLOPE = 20, 20
+
+Row = tuple[str, object, Estimate, float]  # check, term, what was found, what was predicted
+
+
+def heterogeneity(
+    contrasts: Sequence[Contrast], features: Sequence[Feature], columns: Sequence[int] | None
+) -> Draws:
+    """All checks of all contrasts. `columns` are those to project on; by default a choice."""
+    keys, estimates, predicted = [], [], []
+    for contrast in contrasts:
+        if contrast.weight.count_nonzero() < 2 * GROUPS:
+            raise Unavailable(
+                "The log supports an action for too few of these rows. See overlap()."
+            )
+        rows = (
+            *_rate(contrast),
+            *_calibration(contrast),
+            *_projection(contrast, features, columns),
+        )
+        for check, term, estimate, forecast in rows:
+            keys.append((check, contrast.label, term))
+            estimates.append(estimate)
+            predicted.append(forecast)
+    index = pd.MultiIndex.from_tuples(keys, names=["check", "treatment", "term"])
+    draws = Draws.of(estimates, index, contrasts[0].log.cluster)
+    errors = np.abs(draws.estimate) / np.maximum(draws.sd, np.finfo(float).tiny ** 0.5)
+    p_value = 2 * special.stdtr(draws.df, -errors)
+    return replace(draws, extra={"p_value": p_value, "predicted": np.array(predicted)})
+
+
+def by_check(table: pd.DataFrame) -> pd.DataFrame:
+    """Each check's rows together, on levels in that order, so that pandas can slice them."""
+    codes, levels = zip(
+        *(table.index.get_level_values(i).factorize() for i in range(3)), strict=True
+    )
+    index = pd.MultiIndex(levels, codes, names=table.index.names)
+    return table.set_axis(index).iloc[np.lexsort(codes[1::-1])]
+
+
+def _is_constant(values: Tensor, contrast: Contrast) -> bool:
+    """Differences of rounding error are not a ranking."""
+    values = values[contrast.weight > 0]
+    return bool(values.max() - values.min() <= 1e-6 * values.abs().max())
+
+
+def _rate(contrast: Contrast) -> Iterator[Row]:
+    """The targeting curve, which is the top share's gain less everyone's, and two areas of it."""
+    priority = contrast.predicted if contrast.priority is None else contrast.priority
+    weight, overall = contrast.weight / contrast.weight.sum(), contrast.mean()
+
+    def top(share: float) -> Tensor:
+        return top_share(priority, weight, share).nan_to_num()
+
+    curve, forecasts = [], []
+    for share in SHARES:
+        if share == 1 or _is_constant(priority, contrast):
+            curve.append(Estimate(0.0, torch.zeros_like(weight)))
+            forecasts.append(0.0)
+            continue
+        inside = top(share)
+        best, edge = contrast.mean(inside), contrast.mean(top(share + 0.05) - top(share - 0.05))
+        # The cut-off is estimated too, and matters as far as rows near it differ from the top.
+        cut = weight * (inside - share) * (best.value - edge.value) / share
+        curve.append(replace(best, influence=best.influence + cut) - overall)
+        forecasts.append(contrast.mean_predicted(inside) - contrast.mean_predicted())
+    for name, heights in (("qini", SHARES), ("autoc", np.ones_like(SHARES))):
+        weights = torch.tensor(heights / len(SHARES))
+        # Small top shares may lack an arm and have no interval; the areas do not hinge on them.
+        parts = [replace(p, doubt=overall.doubt) if np.isinf(p.doubt) else p for p in curve]
+        yield "rate", name, Estimate.through(weights.dot, parts), float(weights.numpy() @ forecasts)
+    for share, point, forecast in zip(SHARES.tolist(), curve, forecasts, strict=True):
+        yield "curve", share, point, forecast
+
+
+def _calibration(contrast: Contrast) -> Iterator[Row]:
+    predicted = contrast.predicted
+    if _is_constant(predicted, contrast):
+        yield "calibration", "all", contrast.mean(), contrast.mean_predicted()
+        return
+    tops = [
+        top_share(-predicted, contrast.weight, group / GROUPS).nan_to_num()
+        for group in range(GROUPS + 1)
+    ]
+    for group in range(1, GROUPS + 1):
+        inside = tops[group] - tops[group - 1]
+        yield (
+            "calibration",
+            f"group {group}",
+            contrast.mean(inside),
+            contrast.mean_predicted(inside),
+        )
+    for slope in _slopes(contrast, predicted[:, None], contrast.scores).values():
+        yield "calibration", "slope", slope, 1.0
+
+
+def _projection(
+    contrast: Contrast, features: Sequence[Feature], columns: Sequence[int] | None
+) -> Iterator[Row]:
+    """Slopes of the gain on covariates, in their own units."""
+    x, room = contrast.log.x, max(int(contrast.weight.count_nonzero()) // ROWS_PER_SLOPE, 1)
+    if columns is None:
+        # Chosen by the predictions alone, so the held-out outcomes play no part in the choice.
+        centred = contrast.weight * (contrast.predicted - contrast.mean_predicted())
+        relevance = (centred.to(x) @ x).abs() / x.std(0).clamp(min=1e-6)
+        chosen = relevance.argsort(descending=True, stable=True)[: min(room, MOST_SLOPES)]
+        columns = sorted(chosen.tolist())
+    elif len(columns) > 4 * room:
+        raise ValueError(
+            f"{len(columns)} encoded columns are too many to project on with "
+            f"{len(x):,} held-out rows. Name fewer `covariates`."
+        )
+    design = x[:, list(columns)].double() * x.new_tensor([features[c].scale for c in columns])
+    forecasts = _slopes(contrast, design, contrast.predicted)
+    for place, slope in _slopes(contrast, design, contrast.scores).items():
+        yield "projection", features[columns[place]].name, slope, forecasts[place].value
+
+
+def _slopes(contrast: Contrast, design: Tensor, response: Tensor) -> dict[int, Estimate]:
+    """Weighted least squares with an intercept and HC3 errors, by column of `design`.
+
+    A column that the earlier ones determine, such as a category's last level, is left out.
+    """
+    weight = contrast.weight / contrast.weight.sum()
+    root = weight.sqrt()
+    size = (root[:, None] * design).norm(dim=0).clamp(min=1e-300)
+    centred = root[:, None] * (design - weight @ design)
+    kept = torch.linalg.qr(centred / size, mode="r").R.diagonal().abs() > 1e-5
+    basis, triangle = torch.linalg.qr(centred[:, kept])
+    hat = torch.linalg.solve_triangular(triangle, basis.T, upper=True)
+    response = root * (response - weight @ response)
+    residual = response - basis @ (basis.T @ response)
+    residual = residual / (1 - basis.square().sum(1) - weight).clamp(min=0.1)
+    doubts = hat.abs() @ (root * contrast.doubt) / 2
+    return {
+        place: Estimate(float(row @ response), row * residual, float(doubt))
+        for place, row, doubt in zip(kept.nonzero()[:, 0].tolist(), hat, doubts, strict=True)
+    }

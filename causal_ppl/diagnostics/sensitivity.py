@@ -1,0 +1,185 @@
+"""Bounds on the bias from a confounder that was not measured.
+
+The bound is that of Chernozhukov, Cinelli, Newey, Sharma and Syrgkanis:
+`|bias| <= sqrt(cf_y * cf_d / (1 - cf_d)) * sqrt(E[residual²] E[representer²])`.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import optimize
+from torch import Tensor
+
+from causal_ppl.diagnostics.contrasts import Contrast, Unavailable
+from causal_ppl.frames.covariates import Covariates
+from causal_ppl.frames.log import Log
+from causal_ppl.inference.draws import Draws, Estimate
+
+BENCHMARK_ROWS = 10_000
+TRIED, SHOWN = 10, 3  # covariates, when none is named
+MOST_PREDICTORS = 100
+STRONGEST = 0.99
+
+
+def elements(
+    effects: Sequence[tuple[Contrast, Estimate]],
+    covariates: Covariates,
+    named: Mapping[str, tuple[int, ...]] | None,
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """What bounds at any strength follow from, and the strengths of the benchmark covariates."""
+    rows, strengths = [], []
+    log = effects[0][0].log
+    sample = log.shuffle(np.random.default_rng(0))[:BENCHMARK_ROWS]
+    groups = _most_associated(log[sample], covariates) if named is None else named
+    swaps = {name: _swapped(log[sample], columns) for name, columns in groups.items()}
+    for contrast, estimate in effects:
+        bias = _largest_bias(contrast)
+        bare = Estimate(estimate.value, estimate.influence)
+        draws = Draws.of([estimate, bias, bare, bare - bias], pd.RangeIndex(4), log.cluster)
+        assert draws.df is not None
+        covariance = (draws.sd[1] ** 2 + draws.sd[2] ** 2 - draws.sd[3] ** 2) / 2
+        rows.append([estimate.value, draws.sd[0], draws.df[0], bias.value, draws.sd[1], covariance])
+        whole = contrast.on(sample, log.x[sample])
+        found = {name: _strength(whole, contrast.on(sample, x)) for name, x in swaps.items()}
+        if named is None:
+            found = dict(sorted(found.items(), key=lambda item: -np.prod(item[1]))[:SHOWN])
+        strengths += [(len(rows) - 1, name, *pair) for name, pair in found.items()]
+    return (
+        pd.DataFrame(
+            rows,
+            index=pd.Index([contrast.label for contrast, _ in effects]),
+            columns=["estimate", "sd", "df", "bias", "bias_sd", "covariance"],
+        ),
+        pd.DataFrame(strengths, columns=["contrast", "name", "cf_y", "cf_d"]),
+    )
+
+
+def _largest_bias(contrast: Contrast) -> Estimate:
+    nuisance, weight, (tilt, base) = contrast.nuisance, contrast.log.weight, contrast.tilt
+    treat = contrast.action.treat / Estimate.mean(base, weight).value
+    squares = (treat * contrast.representer) ** 2
+    if not squares.any():
+        raise Unavailable(
+            "The plan changes nothing for these rows, so there is no effect to bound."
+        )
+    spread = Estimate.mean(squares, weight)
+    if contrast.baseline is not None and nuisance.models[0].logging.doses is None:
+        sides = (contrast.action.option, contrast.baseline[0])
+        expected = treat**2 * tilt * base * sum(1 / nuisance.probability(o)[1] for o in sides)
+        # This form is insensitive to small errors in the propensities; large ones turn it negative.
+        debiased = Estimate.mean(2 * expected - squares, weight)
+        spread = debiased if debiased.value > 0 else spread
+    noise = Estimate.mean(contrast.residual**2, weight)
+    return Estimate.through(lambda pair: (pair.prod() + 1e-300).sqrt(), [noise, spread])
+
+
+def _most_associated(log: Log, covariates: Covariates) -> dict[str, tuple[int, ...]]:
+    """The covariates that go most with both the action and an outcome."""
+    x, action = log.inputs()
+    strength = _correlations(x, action).amax(1) * _correlations(x, log.y).amax(1)
+    ranked = strength[: log.x.shape[1]].argsort(descending=True, stable=True).tolist()
+    sources = [*dict.fromkeys(covariates.features[column].source for column in ranked)][:TRIED]
+    return {str(source): covariates.positions([source]) for source in sources}
+
+
+def _correlations(left: Tensor, right: Tensor) -> Tensor:
+    left, right = (
+        torch.nn.functional.normalize(side - side.mean(0), dim=0) for side in (left, right)
+    )
+    return (left.T @ right).abs()
+
+
+def _swapped(log: Log, columns: tuple[int, ...]) -> Tensor:
+    """The covariates with `columns` taken from another row that is alike in all the rest.
+
+    Rows are alike if they had the same arm, and the rest predicts the same for those columns.
+    """
+    x, action = log.inputs()
+    own = x[:, list(columns)]
+    rest = torch.column_stack([x[:, [c for c in range(x.shape[1]) if c not in columns]], action])
+    most = min(MOST_PREDICTORS, len(log) // 10)
+    rest = rest[:, _correlations(rest, own).amax(1).argsort(descending=True)[:most]]
+    rest = rest - rest.mean(0)
+    gram = rest.T @ rest + 1e-3 * torch.eye(rest.shape[1]).to(rest)
+    fitted = rest @ torch.linalg.solve(gram, rest.T @ own)
+    order = torch.linalg.svd(fitted, full_matrices=False).U[:, 0].argsort(stable=True)
+    order = order[log.treated[order].long().argsort(stable=True)]
+    partner = order[(torch.arange(len(order)).to(order) ^ 1).clamp(max=len(order) - 1)]
+    swapped = log.x.clone()
+    swapped[order[:, None], list(columns)] = log.x[partner[:, None], list(columns)]
+    return swapped
+
+
+def _strength(whole: Contrast, swapped: Contrast) -> tuple[float, float]:
+    """What some covariates add to the fit of the outcome and of the representer.
+
+    Half the mean squared change under a swap is the variance that they explain given the rest,
+    which is what refitting without them would lose.
+    """
+    weight, treat = whole.log.weight, whole.action.treat
+    gain_y = weight @ (whole.residual - swapped.residual) ** 2 / 2
+    gain_d = weight @ (treat * (whole.representer - swapped.representer)) ** 2 / 2
+    short = (weight @ (treat * whole.representer) ** 2 - gain_d).clamp(min=1e-300)
+    noise = (weight @ whole.residual**2).clamp(min=1e-300)
+    return min(float(gain_y / noise), STRONGEST), min(float(gain_d / short), STRONGEST)
+
+
+def check_strengths(**strengths: Any) -> None:
+    for name, value in strengths.items():
+        if not isinstance(value, Real) or not 0 <= float(value) < 1:
+            raise ValueError(f"`{name}` is a share from 0 to below 1, such as 0.03, not {value!r}.")
+
+
+def bounds_table(
+    effects: pd.DataFrame, strengths: pd.DataFrame, cf_y: float, cf_d: float, prob: float
+) -> pd.DataFrame:
+    """For each effect: no confounder, the given one, and ones as strong as the benchmarks."""
+    rows: dict[tuple[Hashable, str], dict[str, float]] = {}
+    for place, effect in enumerate(effects.itertuples()):
+        scenarios = {"none": (0.0, 0.0), "given": (cf_y, cf_d)}
+        for like in strengths[strengths.contrast == place].itertuples():
+            scenarios[f"like {like.name}"] = like.cf_y, like.cf_d
+        robustness = _robustness(effect, prob)
+        for name, (on_outcome, on_treatment) in scenarios.items():
+            bounds = _bounds(effect, np.sqrt(on_outcome * on_treatment / (1 - on_treatment)), prob)
+            rows[effect.Index, name] = {
+                "estimate": effect.estimate,
+                "sd": effect.sd,
+                "lower": bounds.lower[0],
+                "upper": bounds.upper[1],
+                "bound_lower": bounds.estimate[0],
+                "bound_upper": bounds.estimate[1],
+                "cf_y": on_outcome,
+                "cf_d": on_treatment,
+                **robustness,
+            }
+    index = pd.MultiIndex.from_tuples(rows, names=["treatment", "confounder"])
+    table = pd.DataFrame(rows.values(), index=index)
+    return table.assign(holds=(table.lower > 0) | (table.upper < 0))
+
+
+def _bounds(effect: Any, strength: float, prob: float) -> pd.DataFrame:
+    """The lowest and the highest effect, each with its own interval."""
+    shift = np.array([-strength, strength])
+    variance = effect.sd**2 + 2 * shift * effect.covariance + (shift * effect.bias_sd) ** 2
+    values, sd = effect.estimate + shift * effect.bias, np.sqrt(variance.clip(0))
+    return Draws(pd.RangeIndex(2), values, sd, np.full(2, effect.df)).table(prob)
+
+
+def _robustness(effect: Any, prob: float) -> dict[str, float]:
+    """The equal `cf_y` and `cf_d` at which the bound reaches zero, and its interval does."""
+
+    def clearance(strength: float) -> float:
+        bounds = _bounds(effect, strength, prob)
+        return bounds.lower[0] if effect.estimate > 0 else -bounds.upper[1]
+
+    def share(strength: float) -> float:
+        return 2 * strength / (np.hypot(strength, 2) + strength)
+
+    erasing = abs(effect.estimate) / effect.bias
+    blurring = optimize.brentq(clearance, 0, 1.001 * erasing) if clearance(0) > 0 else 0.0
+    return {"robustness": share(erasing), "robustness_interval": share(blurring)}

@@ -1,0 +1,136 @@
+"""Reports and notebook cards, for each kind of log, before and after saving."""
+
+import functools
+import re
+from html.parser import HTMLParser
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import causal_ppl as cp
+
+pytestmark = pytest.mark.filterwarnings("ignore::causal_ppl.CausalWarning")
+
+MARKUP = "<script>alert('$x^$')</script>"
+
+
+class Page(HTMLParser):
+    def __init__(self, html: str) -> None:
+        super().__init__()
+        self.tags, self.addresses, self.text = set(), [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.addresses += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def log(n: int = 600) -> pd.DataFrame:
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"a": rng.normal(size=n), "b": rng.normal(size=n), "same": 1.0})
+    data["t"], data["price"] = rng.integers(2, size=n), rng.uniform(1, 9, n)
+    data["arm"] = np.where(data.t == 1, rng.choice(["call", MARKUP], n), "none")
+    data["y"] = data.b + data.t * 2 * (data.a > 0) + 0.2 * data.price + rng.normal(0, 0.5, n)
+    data["spent"] = data.t + rng.normal(0, 0.1, n)
+    data["w"], data["shop"] = rng.uniform(1, 2, n), rng.integers(60, size=n)
+    return data.assign(**{MARKUP: data.a}).set_axis([f"patient-{i}" for i in range(n)])
+
+
+ARMS = {"treatment": "arm", "control": "none"}
+KINDS = {
+    "two arms": {"treatment": "t", "outcome": "y", "covariates": [MARKUP, "b", "same"]},
+    "arms, weights, clusters": {**ARMS, "outcome": "y", "weights": "w", "cluster": "shop"},
+    "dose": {"treatment": "price", "outcome": "y"},
+    "policy": {"treatment": "t", "maximize": cp.Effect("y") - cp.Cost(1.0), "propensity": 0.5},
+    "ratio over arms": {**ARMS, "minimize": cp.Effect("spent") / cp.Effect("y"), "weights": "w"},
+    "no untreated arm": {"dose": "price", "maximize": cp.Effect("y")},
+    "candidates": {"treatment": "t", "candidate": "arm", "maximize": cp.Effect("y")},
+}
+
+
+@functools.cache
+def fitted(kind: str):
+    settings = {"covariates": ["a", "b"], "progress": False} | KINDS[kind]
+    model = cp.NESTER(**settings) if "outcome" in settings else cp.CTPM(**settings, restarts=1)
+    return model.fit(log())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loaded_model_gives_the_same_self_contained_page(kind, tmp_path):
+    model = fitted(kind)
+    model.save(tmp_path / "model.cppl")
+    cp.load(tmp_path / "model.cppl").report().save(tmp_path / "report.html")
+    page = Page((tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert page.text == Page(model.report().html).text
+    assert len(page.addresses) >= 7 and all(a.startswith("data:image") for a in page.addresses)
+    assert "script" not in page.tags and "patient-" not in page.text
+    assert not re.search(r"\bnan\b|Not tested|Not computed", page.text)
+
+
+def test_it_opens_with_the_effect_and_says_that_it_varies():
+    model = fitted("two arms")
+    report, row = model.report(prob=0.9), model.average_effect(prob=0.9).iloc[0]
+    assert report.findings[0] == (
+        f"Setting t to 1 instead of 0 raises y by {row.estimate:.3g} on average (90% interval "
+        f"{row.lower:.3g} to {row.upper:.3g})."
+    )
+    assert report.findings[1].startswith("The effect varies")
+    assert list(report.threats) == list(model.notes_)
+
+
+def test_it_says_whether_a_policy_beats_simple_ones():
+    policy = fitted("policy")
+    assert "It beats the same actions dealt out at random" in repr(policy.report())
+    assert "share of 0.1" in policy.report(share=0.1).title
+    placebo = log(900).assign(t=np.random.default_rng(1).integers(2, size=900))
+    assert "beats the same actions" not in repr(policy.report(placebo))
+
+
+def test_a_plan_that_treats_nobody_is_reported_as_such():
+    report = fitted("policy").report(budget={"cost": 0})
+    assert "treats nobody" in report.findings[0]
+    assert "no effect to bound" in report.html
+
+
+@pytest.mark.parametrize("kind", ["policy", "ratio over arms", "no untreated arm"])
+def test_a_policys_sensitivity_is_that_of_its_evaluated_objective(kind):
+    policy, share = fitted(kind), 0.3 if kind == "ratio over arms" else None
+    value = policy.evaluate(share=share).loc["learned", "objective"]
+    rows = policy.sensitivity(share=share).loc["learned"]
+    assert [rows.lower["none"], rows.upper["none"]] == pytest.approx([value.lower, value.upper])
+    assert rows.bound_lower["given"] < value.estimate < rows.bound_upper["given"]
+
+
+def test_overlap_lists_each_part_of_a_policys_action():
+    counts = fitted("candidates").overlap().n
+    assert counts["arm"].to_dict() == log().arm.value_counts().drop("none").to_dict()
+    assert counts["t"].sum() == 600
+
+
+def test_names_stay_text_in_notebooks():
+    model = fitted("two arms")
+    for shown in (model, model.report(), model.program_):
+        page = Page(shown._repr_html_())
+        assert MARKUP in page.text and "script" not in page.tags
+
+
+def test_a_card_says_what_was_chosen_and_left_out():
+    model = fitted("two arms")
+    text = Page(model._repr_mimebundle_()["text/html"]).text
+    assert "normal family" in text and "discrete" in text and model.notes_[0] in text
+    assert "the logged policy" in fitted("no untreated arm")._repr_html_()
+    assert "not fitted" in cp.NESTER(**KINDS["two arms"])._repr_html_()
+
+
+def test_a_table_too_small_for_a_test_still_saves_and_reports(tmp_path):
+    model = cp.NESTER(treatment="t", outcome="y", covariates=["a"]).fit(log(40))
+    assert "needs 100 rows" in model.report().html
+    model.save(tmp_path / "model.cppl")
+    loaded = cp.load(tmp_path / "model.cppl")
+    assert "Not tested" in loaded.report().html
+    with pytest.raises(ValueError, match="Pass `data=`"):
+        loaded.sensitivity(benchmark=["a"])
