@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 import torch
 
 from causal_ppl.frames.log import Log
-from causal_ppl.inference.allocation import Allocator, Prices
+from causal_ppl.inference.allocation import Allocator, Prices, flag_unsound
 from causal_ppl.inference.decider import Plan
 
 Encode = Callable[[pd.DataFrame], Log]
@@ -17,6 +18,11 @@ Encode = Callable[[pd.DataFrame], Log]
 def is_lazy(data: Any) -> bool:
     module = sys.modules.get("dask.dataframe")
     return module is not None and isinstance(data, module.DataFrame)
+
+
+def within_range(plan: Plan, subjects: Log) -> Plan:
+    """The plan, with rows outside the fitted range marked as unsupported."""
+    return replace(plan, familiar=plan.familiar & subjects.known.get("inside", True))
 
 
 def map_rows(data: Any, score: Callable[[pd.DataFrame], pd.DataFrame]) -> Any:
@@ -30,12 +36,14 @@ def allocate(
     encode: Encode,
     tabulate: Callable[[pd.Index, Plan, torch.Tensor], pd.DataFrame],
 ) -> Any:
-    """One allocation over all partitions. Only a sample, and a few numbers per row, are gathered."""
+    """One allocation over all partitions. It gathers a sample, and a few numbers per row."""
     import dask
     import dask.dataframe
 
     def whole(frame: pd.DataFrame) -> pd.DataFrame:
-        return tabulate(frame.index, *allocator.plan(encode(frame)))
+        log = encode(frame)
+        plan, worth = allocator.plan(log)
+        return tabulate(frame.index, within_range(plan, log), worth)
 
     meta = whole(data._meta)
     if not allocator.limits.binds and "subject" not in encode(data._meta).known:
@@ -51,12 +59,10 @@ def allocate(
         dask.delayed(tabulate)(part.index, plan, prices.worth)
         for part, plan in zip(parts, plans, strict=True)
     ]
-    return dask.dataframe.from_delayed(
-        frames,
-        meta=meta,
-        divisions=data.divisions if data.known_divisions else None,
-        verify_meta=False,
-    )
+    divisions = data.divisions if data.known_divisions else None
+    # Dask would otherwise turn the candidates' labels, and an index of objects, into text.
+    with dask.config.set({"dataframe.convert-string": False}):
+        return dask.dataframe.from_delayed(frames, meta, divisions, verify_meta=False)
 
 
 def _sample(allocator: Allocator, log: Log, share: float) -> tuple[Log, int]:
@@ -76,7 +82,8 @@ def _prices(allocator: Allocator, samples: list[tuple[Log, int]]) -> Prices:
 def _bracket(
     allocator: Allocator, log: Log, prices: Prices
 ) -> tuple[Plan, Plan, torch.Tensor | None]:
-    return *allocator.bracket(log, prices), log.known.get("subject")
+    rich, lean = (within_range(plan, log) for plan in allocator.bracket(log, prices))
+    return rich, lean, log.known.get("subject")
 
 
 def _settle(
@@ -85,4 +92,5 @@ def _settle(
     rich, lean, subjects = zip(*brackets, strict=True)
     subject = None if subjects[0] is None else torch.cat(subjects)
     plan = allocator.settle(Plan.joined(list(rich)), Plan.joined(list(lean)), prices, subject)
+    flag_unsound(allocator.decider, plan)
     return [plan[rows] for rows in torch.arange(len(plan)).split([len(part) for part in rich])]

@@ -1,6 +1,8 @@
 """Seeds, chunks, parallel work, progress and warnings."""
 
 import inspect
+import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +17,7 @@ from tqdm.auto import tqdm
 T = TypeVar("T")
 
 CHUNK_CELLS = 2_000_000
+_GENERATOR_LOCK = threading.RLock()
 
 
 class CausalWarning(UserWarning):
@@ -24,7 +27,7 @@ class CausalWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep the call."""
 
-    package, level = str(Path(__file__).parent), 1
+    package, level = str(Path(__file__).parent) + os.sep, 1
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
@@ -44,8 +47,11 @@ def draw_seed(rng: np.random.Generator) -> int:
 
 @contextmanager
 def torch_seed(seed: int) -> Iterator[None]:
-    """Seed torch's CPU generator for a block, for code that takes no generator."""
-    with torch.random.fork_rng(devices=[]):
+    """Seed torch's CPU generator for a block, for code that takes no generator.
+
+    The generator is the process's own, as is Pyro's stack of handlers, so threads take turns.
+    """
+    with _GENERATOR_LOCK, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
 

@@ -9,12 +9,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from causal_ppl.frames import columns, limits
+from causal_ppl.frames import columns, limits, text
+from causal_ppl.frames.catalogue import read_catalogue
 from causal_ppl.frames.columns import level_key
 from causal_ppl.frames.covariates import Covariates
 from causal_ppl.frames.doses import Doses
 from causal_ppl.frames.features import Feature, level_flag
-from causal_ppl.frames.table import as_frame, listing, require_columns
+from causal_ppl.frames.table import listing, require_columns
 
 # With features, each candidate also gets a flag of its own while there are this few.
 FLAGGED_CANDIDATES = 32
@@ -30,19 +31,22 @@ class Arms:
     @classmethod
     def learn(cls, column: pd.Series, control: Any) -> "Arms":
         name = column.name
-        codes, labels = columns.read_labels(column)
+        codes, spellings = columns.distinct(column)
+        codes, by_key = columns.merged(codes, spellings)
+        keys, labels = list(by_key), list(by_key.values())
         columns.refuse_missing(name, codes < 0, "treatment")
+        infinite = [code for code, key in enumerate(keys) if key in ("inf", "-inf")]
+        columns.refuse_infinite(name, np.isin(codes, infinite))
         limits.refuse_above(
             len(labels),
             limits.MAX_ARMS,
             f"arms in {name!r} ({listing(labels, 3)})",
             "If it is a dose, hold it as numbers; if these are offers, use CTPM's `candidate`.",
         )
-        columns.refuse_near_spellings(name, [str(label) for label in labels], "arms")
+        text.refuse_near_spellings(name, map(str, spellings), "arms")
         counts = np.bincount(codes)
         census = ", ".join(f"{a!r} ({n:,} rows)" for a, n in zip(labels, counts, strict=True))
-        keys = [level_key(label) for label in labels]
-        if len(set(keys)) < 2:
+        if len(keys) < 2:
             raise ValueError(f"Column {name!r} has one arm only: {census}. An effect needs two.")
         if control is None and set(keys) != {"0", "1"}:
             raise ValueError(f"Column {name!r} has the arms {census}. Name one with `control=`.")
@@ -54,7 +58,6 @@ class Arms:
                 f"Column {name!r} has an arm of fewer than {limits.MIN_ARM_ROWS} rows: {census}. "
                 "Merge that arm with another, or drop its rows."
             )
-        by_key = dict(zip(keys, labels, strict=True))
         return cls(name, (by_key.pop(reference), *_in_order(list(by_key.values()))))
 
     def index(self, label: Any) -> int:
@@ -109,7 +112,7 @@ class Actions:
             actions = actions._with_catalogue(frame[candidate][treated], features, catalogue)
         if dose is None:
             return actions
-        given = columns.read_complete(frame[dose][treated], "dose of treated rows")
+        given = _given_doses(frame[dose], treated)
         doses = Doses.learn(dose, given)
         spread = pd.Series(given).groupby(actions.read_options(frame)[treated]).agg(["min", "max"])
         if (spread["min"] == spread["max"]).all():
@@ -122,16 +125,17 @@ class Actions:
     def _with_catalogue(
         self, logged: pd.Series, features: Sequence[Hashable], catalogue: Any
     ) -> "Actions":
-        seen = _in_order(list({level_key(v): v for v in columns.read_labels(logged)[1]}.values()))
+        seen = _in_order(columns.read_labels(logged)[1])
+        columns.refuse_missing(logged.name, columns.is_blank(logged), "candidate of treated rows")
         if catalogue is None:
             if features:
                 raise ValueError(
                     f"candidate_features ({listing(features)}) need a catalogue: pass "
                     "fit(data, candidates=table), with one row per candidate, indexed by its id."
                 )
-            columns.refuse_near_spellings(logged.name, map(level_key, seen), "candidates")
-            catalogue = pd.DataFrame(index=pd.Index(seen))
-        catalogue = self._checked(catalogue)
+            text.refuse_near_spellings(logged.name, map(level_key, seen), "candidates")
+            catalogue = pd.DataFrame(index=pd.Index(seen, name=self.candidate))
+        catalogue = read_catalogue(catalogue, self.candidate, seen, features)
         require_columns(catalogue, features, "catalogue")
         describe = Covariates.learn(catalogue, features, min_level_rows=1)
         if not describe.features:
@@ -144,28 +148,17 @@ class Actions:
         flagged = seen if len(seen) <= FLAGGED_CANDIDATES or not describe.features else []
         return replace(self, describe=describe, flagged=tuple(flagged))._offering(catalogue)
 
-    def _checked(self, catalogue: Any) -> pd.DataFrame:
-        catalogue = as_frame(catalogue, "candidates")
-        if self.candidate in catalogue.columns:
-            catalogue = catalogue.set_index(self.candidate)
-        limits.refuse_above(len(catalogue), limits.MAX_CANDIDATES, "candidates", "Shortlist them.")
-        keys = catalogue.index.map(level_key)
-        if keys.has_duplicates or not len(keys):
-            raise ValueError(
-                f"The catalogue needs one row for each id of {self.candidate!r}, but is empty or "
-                f"repeats some ({listing(keys[keys.duplicated()], 3)})."
-            )
-        return catalogue.iloc[np.argsort(np.array(keys), kind="stable")]
-
     def restricted(self, candidates: Any) -> tuple["Actions", Tensor]:
         """These actions with a list of known ids, or with another catalogue.
 
         Also gives each option's number among the present ones, or -1 if it is new.
         """
-        if isinstance(candidates, list | tuple | pd.Index | np.ndarray) and len(candidates):
+        if isinstance(candidates, list | tuple | set | range | pd.Index | pd.Series | np.ndarray):
+            if not len(candidates):
+                raise ValueError(f"`candidates` is empty. List some of {listing(self.labels, 20)}.")
             role = "arm" if self.candidate is None else "candidate"
             chosen = np.unique(
-                positions(pd.Series(candidates, name="candidates"), self.labels, role)
+                positions(pd.Series(list(candidates), name="candidates"), self.labels, role)
             )
             same = torch.tensor([0, *(chosen + 1)])
             return replace(
@@ -173,14 +166,14 @@ class Actions:
             ), same
         if self.candidate is None:
             raise ValueError(f"`candidates` must be a list from {listing(self.labels, 20)}.")
-        offered = self._offering(candidates)
+        features = [rule.source for rule in self.describe.rules]
+        offered = self._offering(read_catalogue(candidates, self.candidate, self.labels, features))
         place = {level_key(label): i + 1 for i, label in enumerate(self.labels)}
         return offered, torch.tensor(
             [0, *(place.get(level_key(label), -1) for label in offered.labels)]
         )
 
-    def _offering(self, catalogue: Any) -> "Actions":
-        catalogue = self._checked(catalogue)
+    def _offering(self, catalogue: pd.DataFrame) -> "Actions":
         features = self.describe.encode(catalogue, "catalogue")[0]
         labels = tuple(catalogue.index.tolist())
         return replace(self, labels=labels, options=self._table(labels, features))
@@ -215,8 +208,9 @@ class Actions:
     def read_doses(self, frame: pd.DataFrame, treated: np.ndarray) -> Tensor:
         dose = torch.zeros(len(frame), dtype=torch.float64)
         if self.doses:
-            given = frame[self.doses.feature.source][treated]
-            dose[treated] = self.doses.encode(columns.read_complete(given, "dose of treated rows"))
+            dose[treated] = self.doses.encode(
+                _given_doses(frame[self.doses.feature.source], treated)
+            )
         return dose
 
 
@@ -232,6 +226,19 @@ def positions(column: pd.Series, labels: Sequence[Any], role: str) -> np.ndarray
             f"are {listing(labels, limits.MAX_ARMS)}. {remedy}"
         )
     return np.array([place[level_key(label)] for label in found], dtype=np.int64)[codes]
+
+
+def _given_doses(column: pd.Series, treated: np.ndarray) -> np.ndarray:
+    doses = columns.read_complete(column[treated], "dose of treated rows")
+    # With arms, a spreadsheet's row of totals shows as a missing or unknown arm. A dose hides it.
+    others = doses[:-1]
+    stands_out = len(doses) >= limits.MIN_ROWS and doses[-1] > 4 * np.abs(others).max()
+    if stands_out and np.isclose(doses[-1], others.sum(), rtol=1e-3, atol=0):
+        raise ValueError(
+            f"The last value of {column.name!r}, {doses[-1]:g}, is the sum of the others, so that "
+            "row holds totals. Drop it."
+        )
+    return doses
 
 
 def _arm_codes(frame: pd.DataFrame, arms: Arms | None) -> np.ndarray:

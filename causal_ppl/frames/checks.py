@@ -4,25 +4,25 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from torch.nn.functional import normalize
 
+from causal_ppl.frames.covariates import fences
 from causal_ppl.frames.log import Log
-from causal_ppl.runtime import warn
+from causal_ppl.runtime import chunks, warn
 
 if TYPE_CHECKING:
     from causal_ppl.frames.schema import Schema
 
 FEW_CLUSTERS = 20
 FEW_EVENTS = 10
-CHECKED_ROWS = 50_000
 
 
 def check_log(log: Log, schema: "Schema") -> None:
     _check_clusters(log, schema)
     _check_outcomes(log, schema)
-    sample = log[:: max(1, len(log) // CHECKED_ROWS)]
-    _refuse_copies(sample, schema)
-    if schema.actions.arms and 0 < sample.treated.sum() < len(sample):
-        _refuse_separation(sample, schema)
+    _refuse_copies(log, schema)
+    if schema.actions.arms:
+        _refuse_separation(log, schema)
 
 
 def _arm_of(log: Log, schema: "Schema") -> torch.Tensor:
@@ -72,10 +72,15 @@ def _refuse_copies(log: Log, schema: "Schema") -> None:
     targets = dict(zip(schema.roles.outcomes, log.y.T, strict=True))
     if schema.actions.doses:
         targets[schema.roles.dose] = log.dose
-    x = torch.nn.functional.normalize(log.x.double() - log.x.double().mean(0), dim=0)
-    for name, values in targets.items():
-        centred = values - values.mean()
-        same = ((centred / centred.norm()) @ x).abs() > 1 - 1e-6
+    # Cut as a covariate would be, or a copy with a heavy tail would no longer match.
+    cut = [values.clamp(*fences(np.sort(values.numpy()))) for values in targets.values()]
+    units = normalize(torch.stack([values - values.mean() for values in cut]), dim=1, eps=1e-300)
+    products, squares = units.new_zeros(len(units), log.x.shape[1]), units.new_zeros(log.x.shape[1])
+    for rows in chunks(len(log), log.x.shape[1]):
+        x = log.x[rows].double()  # centred already
+        products += units[:, rows] @ x
+        squares += x.square().sum(0)
+    for name, same in zip(targets, products.abs() > (1 - 1e-6) * squares.sqrt(), strict=True):
         if same.any():
             source = schema.covariates.features[int(same.nonzero()[0])].source
             raise ValueError(
@@ -85,10 +90,17 @@ def _refuse_copies(log: Log, schema: "Schema") -> None:
 
 
 def _refuse_separation(log: Log, schema: "Schema") -> None:
-    treated, control = log.x[log.treated], log.x[~log.treated]
-    apart = (treated.amin(0) > control.amax(0)) | (treated.amax(0) < control.amin(0))
+    """A covariate whose range in every other arm lies apart from its range in the control."""
+    arm = _arm_of(log, schema)
+    low = log.x.new_full((int(arm.max()) + 1, log.x.shape[1]), torch.inf)
+    high = -low
+    for rows in chunks(len(log), log.x.shape[1]):
+        for k in arm[rows].unique():
+            least, most = log.x[rows][arm[rows] == k].aminmax(dim=0)
+            low[k], high[k] = low[k].minimum(least), high[k].maximum(most)
+    apart = ((low[1:] > high[0]) | (high[1:] < low[0])).all(0)
     if apart.any():
-        source = schema.covariates.features[int(np.flatnonzero(apart)[0])].source
+        source = schema.covariates.features[int(apart.nonzero()[0])].source
         raise no_overlap(source, schema.roles.treatment)
 
 

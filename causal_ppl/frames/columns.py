@@ -1,84 +1,99 @@
 """Reading one column as numbers or as labels, whatever its dtype."""
 
-import re
-from collections.abc import Iterable
+import unicodedata
 from decimal import Decimal
 from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow
 
 from causal_ppl.frames.table import listing, plain
+from causal_ppl.frames.text import refuse_disguised_text
+from causal_ppl.runtime import warn
 
 Kind = Literal["number", "date", "duration", "label"]
 
-FEW_CODES = 12
 _INFERRED: dict[str, Kind] = {
     **dict.fromkeys(
         ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"), "number"
     ),
-    **dict.fromkeys(("date", "datetime", "datetime64"), "date"),
+    **dict.fromkeys(("date", "datetime", "datetime64", "period"), "date"),
     **dict.fromkeys(("timedelta", "timedelta64"), "duration"),
 }
-_NUMBER = re.compile(
-    r"['(+\-−–$€£¥₹\s]{0,4}(?:[A-Z]{3} )?[.,]?\d[\d.,'’\s]{0,40}(?:[eE][+-]?\d{1,3})?"
-    r"[%$€£)\-\s]{0,3}(?: [A-Za-z]{1,3})?"
-)
-_DATE = re.compile(
-    r"(?:\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[- ][A-Za-z]{3,9}[- ]\d{2,4}"
-    r"|[A-Za-z]{3,9}\.? \d{1,2},? \d{4})(?:[ T].{0,30})?"
-)
-_NO_VALUE = {"n/a", "na", "nan", "null", "none", "#n/a", "-", "?", "."}
+_TRUTH = {"true": "1", "false": "0"}
 
 
 def level_key(value: Any) -> str:
     """The text by which labels are matched, so that 1, 1.0, True and "1" are one level."""
     value = plain(value)
-    if isinstance(value, Real | Decimal):
-        whole = np.isfinite(float(value)) and value == int(value)  # type: ignore[call-overload]
-        return str(int(value)) if whole else f"{float(value):.7g}"  # type: ignore[call-overload]
-    return str(value).strip()
+    if isinstance(value, int):
+        return str(int(value))
+    if not isinstance(value, str) and isinstance(value, Real | Decimal):
+        number = float(value)
+        return str(int(value)) if number.is_integer() else f"{number:.7g}"  # type: ignore[call-overload]
+    if isinstance(value, pd.Interval):
+        return f"{level_key(value.left)} to {level_key(value.right)}, closed {value.closed}"
+    text = unicodedata.normalize("NFC", str(value).strip())
+    return _TRUTH.get(text.lower(), text)
+
+
+def is_categorical(column: pd.Series) -> bool:
+    """Whether the user declared the column's values to be labels."""
+    if isinstance(column.dtype, pd.ArrowDtype):
+        return pyarrow.types.is_dictionary(column.dtype.pyarrow_dtype)
+    return isinstance(column.dtype, pd.CategoricalDtype)
 
 
 def kind_of(column: pd.Series) -> Kind:
-    if isinstance(column.dtype, pd.CategoricalDtype):
+    if is_categorical(column):
         return "label"
     if pd.api.types.is_numeric_dtype(column) or pd.api.types.is_bool_dtype(column):
         return "number"
-    inferred = pd.api.types.infer_dtype(column.dropna(), skipna=True)
-    if inferred.startswith("mixed") and all(isinstance(v, Real | Decimal) for v in column.dropna()):
-        return "number"
-    return _INFERRED.get(inferred, "label" if column.notna().any() else "number")
+    if column.dtype.kind == "m":
+        return "duration"
+    present = column.dropna()
+    inferred = pd.api.types.infer_dtype(present, skipna=True)
+    if inferred in _INFERRED:
+        return _INFERRED[inferred]
+    numeric = all(isinstance(value, Real | Decimal | np.bool_) for value in present)
+    return "number" if numeric else "label"
 
 
 def read_numbers(column: pd.Series, kind: Kind = "number") -> np.ndarray:
     """Float64 values with NaN for missing; dates and durations count in days."""
-    if isinstance(column.dtype, pd.CategoricalDtype):
+    if is_categorical(column):
         column = column.astype(object)
     found = kind_of(column)
-    if found != kind and column.isna().all():
+    if found != kind and is_blank(column).all():
         return np.full(len(column), np.nan)
     if found != kind:
-        refuse_disguised_text(column.name, column.dropna().unique())
+        values = distinct(column)[1]
+        if found == "label":
+            refuse_disguised_text(column.name, values)
         raise TypeError(
             f"Column {column.name!r} must hold {kind}s, but holds {found}s such as "
-            f"{listing(column.dropna().unique(), 3)}. Convert it, for example with "
-            "pandas.to_numeric, pandas.to_datetime or Series.map."
+            f"{listing(values, 3)}. Convert it, for example with pandas.to_numeric, "
+            "pandas.to_datetime or Series.map."
         )
-    if kind == "date":
-        column = pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC")
     if kind != "number":
-        column = pd.to_timedelta(column) / pd.Timedelta(days=1)
+        return _days(column, kind)
     if pd.api.types.is_complex_dtype(column):
         raise TypeError(f"Column {column.name!r} holds complex numbers. Use their real part.")
-    values = column.to_numpy(dtype=np.float64, na_value=np.nan)
-    if infinite := int(np.isinf(values).sum()):
-        raise ValueError(
-            f"Column {column.name!r} is infinite in {infinite:,} rows. Correct those values, or "
-            "drop the rows."
-        )
-    return values
+    numbers = column.to_numpy(dtype=np.float64, na_value=np.nan)
+    refuse_infinite(column.name, np.isinf(numbers))
+    return numbers
+
+
+def _days(column: pd.Series, kind: Kind) -> np.ndarray:
+    # Microseconds reach the year 9999, which databases use for "never"; nanoseconds do not.
+    if kind == "duration":
+        return pd.TimedeltaIndex(column).as_unit("us").to_numpy() / np.timedelta64(1, "D")
+    if pd.api.types.infer_dtype(column.dropna()) == "period":
+        column = pd.PeriodIndex(column).to_timestamp()
+    moments = pd.DatetimeIndex(pd.to_datetime(column, utc=True)).tz_localize(None).as_unit("us")
+    return (moments.to_numpy() - np.datetime64(0, "us")) / np.timedelta64(1, "D")
 
 
 def read_complete(column: pd.Series, role: str) -> np.ndarray:
@@ -88,64 +103,82 @@ def read_complete(column: pd.Series, role: str) -> np.ndarray:
     return values
 
 
+def refuse_infinite(name: Any, infinite: np.ndarray) -> None:
+    if count := int(infinite.sum()):
+        raise ValueError(
+            f"Column {name!r} is infinite in {count:,} rows. Correct those values, or drop the rows."
+        )
+
+
 def refuse_missing(name: Any, missing: np.ndarray, role: str) -> None:
     if count := int(missing.sum()):
         raise ValueError(
             f"Column {name!r} ({role}) is missing in {count:,} of {len(missing):,} rows. Fill them "
             "in, or drop those rows yourself if they are missing at random or are not data "
-            "(notes, totals)."
+            "(notes, totals). pandas reads the labels 'None' and 'NA' as missing unless "
+            "keep_default_na=False."
         )
 
 
 def is_blank(column: pd.Series) -> np.ndarray:
-    blank = column.isna().to_numpy()
-    if pd.api.types.is_string_dtype(column.dtype):
-        return blank | (column.astype(str).str.strip() == "").to_numpy(dtype=bool, na_value=True)
-    return blank
+    if pd.api.types.is_numeric_dtype(column):
+        return column.isna().to_numpy(dtype=bool)
+    values = column.to_numpy(dtype=object)
+    return pd.isna(values) | np.array([isinstance(v, str) and not v.strip() for v in values], bool)
+
+
+def empty_rows(frame: pd.DataFrame, first: Any = None) -> np.ndarray:
+    """Rows blank in every column. A `first` column that is seldom blank saves reading the rest."""
+    empty = np.ones(len(frame), dtype=bool) if first is None else is_blank(frame[first]).copy()
+    for _, column in frame.items():
+        if not empty.any():
+            break
+        empty[empty] = is_blank(column[empty])
+    return empty
+
+
+def warn_if_shifted(frame: pd.DataFrame) -> None:
+    """Given more values than names, `read_csv` makes an index and moves each name one column."""
+    last, index = frame.columns[-1], frame.index
+    emptied = len(frame) and not str(last).startswith("Unnamed") and frame.iloc[:, -1].isna().all()
+    if emptied and index.names == [None] and not index.equals(pd.RangeIndex(len(frame))):
+        warn(
+            f"The last column, {last!r}, is empty, and the index has no name. If the file's rows "
+            "end with a separator, every column is under the wrong name: read it again with "
+            "index_col=False."
+        )
+
+
+def distinct(column: pd.Series) -> tuple[np.ndarray, list[Any]]:
+    """A code per row, -1 where missing, and the value of each code as it is spelled."""
+    try:
+        codes, values = pd.factorize(column)
+    except (TypeError, NotImplementedError) as error:
+        raise TypeError(
+            f"Column {column.name!r} holds lists or other containers. Give each part a column."
+        ) from error
+    return codes, [plain(value) for value in values.tolist()]
+
+
+def merged(codes: np.ndarray, values: list[Any]) -> tuple[np.ndarray, dict[str, Any]]:
+    """`distinct`'s result with blanks as -1, and one code and label for each `level_key`."""
+    labels: dict[str, Any] = {}
+    keys = [level_key(value) for value in values]
+    for key, value in zip(keys, values, strict=True):
+        labels.setdefault(key, value)
+    labels.pop("", None)
+    place = {key: code for code, key in enumerate(labels)}
+    return np.array([*(place.get(key, -1) for key in keys), -1], dtype=np.int64)[codes], labels
 
 
 def read_labels(column: pd.Series) -> tuple[np.ndarray, list[Any]]:
     """A code per row, -1 where missing or blank, and the label of each code."""
-    try:
-        codes, uniques = pd.factorize(column)
-    except TypeError as error:
-        raise TypeError(
-            f"Column {column.name!r} holds lists or other containers. Give each part a column."
-        ) from error
-    labels = [plain(label) for label in uniques]
-    filled = np.array([level_key(label) != "" for label in labels], dtype=bool)
-    renumbered = np.append(np.where(filled, filled.cumsum() - 1, -1), -1)
-    return renumbered[codes], [label for label, keep in zip(labels, filled, strict=True) if keep]
+    codes, labels = merged(*distinct(column))
+    return codes, list(labels.values())
 
 
-def refuse_disguised_text(name: Any, labels: Iterable[Any]) -> None:
-    """Numbers or dates held as text must never pass for categories."""
-    texts = [str(label).strip() for label in list(labels)[:2_000]]
-    dates = [text for text in texts if _DATE.fullmatch(text)]
-    if 2 * len(dates) > len(texts):
-        raise ValueError(
-            f"Column {name!r} holds dates as text, such as {listing(dates, 2)}. Convert it with "
-            "pandas.to_datetime, giving the format."
-        )
-    numbers = [text for text in texts if _NUMBER.fullmatch(text)]
-    others = [text for text in texts if not _NUMBER.fullmatch(text)]
-    only_blanks = all(text.casefold() in _NO_VALUE for text in others)
-    if numbers and (len(numbers) > len(others) or only_blanks):
-        odd = others + [text for text in numbers if not re.fullmatch(r"-?\d*\.?\d*", text)]
-        raise ValueError(
-            f"Column {name!r} holds numbers as text, such as {listing(odd or numbers, 3)}. Read "
-            "the file with decimal=, thousands= or na_values=, or strip the symbols and use "
-            "pandas.to_numeric. If they are codes, use .astype('category')."
-        )
-
-
-def refuse_near_spellings(name: Any, spellings: Iterable[str], what: str) -> None:
-    seen: dict[str, str] = {}
-    for spelling in spellings:
-        first = seen.setdefault(" ".join(spelling.casefold().split()), spelling)
-        if first != spelling:
-            raise ValueError(
-                f"Column {name!r} has the {what} {first!r} and {spelling!r}, which differ only by "
-                "case or spaces. Spell them alike, for example with .str.strip().str.lower(), or "
-                "rename one if they really differ."
-            )
+def read_ids(column: pd.Series, role: str) -> tuple[np.ndarray, np.ndarray]:
+    """A code per row of a column that may not be missing, and the `level_key` of each code."""
+    codes, labels = merged(*distinct(column))
+    refuse_missing(column.name, codes < 0, role)
+    return codes, np.array(list(labels), dtype=object)

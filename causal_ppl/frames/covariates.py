@@ -1,21 +1,22 @@
 """Encoding covariates by rules that are learned once and stored."""
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from causal_ppl.frames import columns, limits
+from causal_ppl.frames import columns, limits, text
 from causal_ppl.frames.features import Feature, level_flag
 from causal_ppl.frames.table import listing, require_columns
 from causal_ppl.runtime import warn
 
 KEPT_LEVELS = 64
 MIN_LEVEL_ROWS = 5
+# Pooling more than this share of the rows into the rare level gets a warning.
+POOLED_SHARE = 0.1
 # New values are cut off this far beyond the fitted range, as a share of that range.
 RANGE_MARGIN = 0.25
 
@@ -52,19 +53,24 @@ class LevelRule:
     common: tuple[str, ...]
     has_rare: bool
     features: tuple[Feature, ...]
+    # Rare levels are not saved, since they may identify a subject.
+    rare: frozenset[str] = field(default=frozenset(), metadata={"saved": False}, repr=False)
 
     def encode(self, column: pd.Series, out: np.ndarray) -> np.ndarray:
-        codes, labels = columns.read_labels(column)
-        keys = [*map(columns.level_key, labels), ""]
-        # Rare levels are not stored, since they may identify a subject.
-        if unseen := [key for key in keys[:-1] if key not in self.common]:
-            origin = "were rare or not seen" if self.has_rare else "were not seen"
+        codes, labels = columns.merged(*columns.distinct(column))
+        known = self.rare.union(self.common)
+        if unseen := [label for key, label in labels.items() if key not in known]:
+            origin = "were rare or not seen" if self.has_rare and not self.rare else "were not seen"
             warn(
                 f"Column {self.source!r} has levels that {origin} at fit ({listing(unseen, 5)}). "
                 "They are treated as one rare level; check their spelling."
             )
-        for position, (key, feature) in enumerate(zip(self.flagged, self.features, strict=True)):
-            out[:, position] = (np.array(keys) == key)[codes] - feature.center
+        place = {key: position for position, key in enumerate(self.flagged)}
+        raised = np.array([place.get(key, -1) for key in (*labels, "")])[codes]
+        centers = np.array([feature.center for feature in self.features])
+        rows = np.flatnonzero(raised >= 0)
+        out[:] = -centers
+        out[rows, raised[rows]] = (1 - centers)[raised[rows]]
         return np.ones(len(column), dtype=bool)
 
 
@@ -108,6 +114,7 @@ class Covariates:
         require_columns(frame, [rule.source for rule in self.rules], table)
         encoded = np.empty((len(frame), len(self.features)), dtype=np.float32)
         inside, start = np.ones(len(frame), dtype=bool), 0
+        # A column at a time, so that no float64 copy of the table is ever made.
         for rule in self.rules:
             stop = start + len(rule.features)
             inside &= rule.encode(frame[rule.source], encoded[:, start:stop])
@@ -128,25 +135,31 @@ def _learn_numbers(column: pd.Series, kind: columns.Kind) -> NumberRule | None:
     seen = np.sort(values[~missing])
     if len(seen) == 0 or (seen[0] == seen[-1] and not missing.any()):
         return None
-    low, high = _fences(seen)
+    low, high = fences(seen)
     fill = float(seen[len(seen) // 2])
     filled = np.where(missing, fill, values).clip(low, high)
     center = float(filled.mean())
-    if np.isin(seen, (0, 1)).all():
+    if ((seen == 0) | (seen == 1)).all():
         features = [Feature(str(name), name, center, 1.0, "flag", f"not {name}")]
     else:
-        two_valued = np.isin(seen, (low, high)).all()
-        scale = float(high - low if two_valued else filled.std()) or 1.0
+        two_valued, span = ((seen == low) | (seen == high)).all(), (high - low) or 1.0
+        # Measured in spans, so that squares neither overflow nor vanish.
+        scale = span if two_valued else span * float(((filled - center) / span).std())
         whole = "whole" if (seen == seen.round()).all() else "number"
         features = [Feature(str(name), name, center, scale, "date" if kind == "date" else whole)]
     if missing.any():
-        share = float(missing.mean())
-        features.append(Feature(f"{name} is missing", name, share, 1.0, "flag", f"{name} is known"))
-    margin = RANGE_MARGIN * (high - low) if high == seen[-1] and low == seen[0] else 0.0
-    return NumberRule(name, kind, fill, low - margin, high + margin, tuple(features))
+        features.append(_missing_flag(name, float(missing.mean())))
+    # An end that was cut gets no margin, so that the fitted rows encode as they did here.
+    margin = RANGE_MARGIN * (high - low)
+    low, high = low - margin * bool(low == seen[0]), high + margin * bool(high == seen[-1])
+    return NumberRule(name, kind, fill, low, high, tuple(features))
 
 
-def _fences(ordered: np.ndarray) -> tuple[float, float]:
+def _missing_flag(name: Hashable, share: float) -> Feature:
+    return Feature(f"{name} is missing", name, share, 1.0, "flag", f"{name} is known")
+
+
+def fences(ordered: np.ndarray) -> tuple[float, float]:
     """The range of sorted values, cut where a few lie wildly far from the rest."""
     tail = max(1, len(ordered) // 200)
     if len(ordered) <= 4 * tail or ordered[tail] == ordered[-1 - tail]:
@@ -158,32 +171,40 @@ def _fences(ordered: np.ndarray) -> tuple[float, float]:
 
 def _learn_levels(column: pd.Series, min_level_rows: int) -> LevelRule | None:
     name = column.name
-    codes, labels = columns.read_labels(column)
-    limits.refuse_above(len(labels), limits.MAX_LEVELS, f"levels in {name!r}", "Merge levels.")
-    keys = [*map(columns.level_key, labels), ""]
-    if not isinstance(column.dtype, pd.CategoricalDtype):
-        if len(labels) > columns.FEW_CODES or not all(key.isdigit() for key in keys[:-1]):
-            columns.refuse_disguised_text(name, labels)
-        columns.refuse_near_spellings(name, keys, "levels")
-    if min_level_rows > 1 and len(labels) == (codes >= 0).sum() >= limits.MIN_ROWS:
+    codes, spellings = columns.distinct(column)
+    declared = columns.is_categorical(column)
+    if not declared and not text.are_codes(spellings):
+        text.refuse_disguised_text(name, spellings)
+    if min_level_rows > 1 and len(spellings) == (codes >= 0).sum() >= limits.MIN_ROWS:
         raise ValueError(
-            f"Column {name!r} has a different value in each of its {len(labels):,} rows "
-            f"({listing(labels, 2)}), so it looks like an id. Remove it from the covariates."
+            f"Column {name!r} has a different value in each of its {len(spellings):,} rows "
+            f"({listing(spellings, 2)}), so it looks like an id. Remove it from the covariates."
         )
-    counts: Counter[str] = Counter()
-    for key, count in zip(keys, np.bincount(codes % len(keys), minlength=len(keys)), strict=True):
-        counts[key] += int(count)
-    ranked = sorted(+counts, key=lambda key: (-counts[key], key))
+    limits.refuse_above(len(spellings), limits.MAX_LEVELS, f"levels in {name!r}", "Merge levels.")
+    codes, labels = columns.merged(codes, spellings)
+    if not declared:
+        text.refuse_near_spellings(name, labels, "levels")
+    sizes = np.bincount(codes + 1, minlength=len(labels) + 1).tolist()
+    counts = {key: size for key, size in zip(("", *labels), sizes, strict=True) if size}
+    if len(counts) < 2:
+        return None
+    ranked = sorted(counts, key=lambda key: (-counts[key], key))
     common = [key for key in ranked[:KEPT_LEVELS] if counts[key] >= min_level_rows]
-    if len(ranked) < 2 or not common:
+    rare = frozenset(ranked[len(common) :])
+    pooled = sum(counts[key] for key in rare) / len(column)
+    if len(rare) > 1 and pooled > POOLED_SHARE:
+        warn(
+            f"Column {name!r} has {len(rare):,} rare levels, in {pooled:.0%} of the rows. They are "
+            "pooled, so differences among them are not adjusted for. If those may confound, add "
+            "coarser groups or numbers that describe the levels."
+        )
+    if not common:
         return None
     flagged = sorted(common[1:] if len(ranked) == len(common) == 2 else common)
-    shown = dict(zip(keys, labels, strict=False))
     features = tuple(
-        level_flag(name, key if isinstance(shown[key], str) else shown[key], share)
+        level_flag(name, text.trimmed(labels[key]), counts[key] / len(column))
         if key
-        else Feature(f"{name} is missing", name, share, 1.0, "flag", f"{name} is known")
+        else _missing_flag(name, counts[key] / len(column))
         for key in flagged
-        for share in [counts[key] / len(column)]
     )
-    return LevelRule(name, tuple(flagged), tuple(common), len(common) < len(ranked), features)
+    return LevelRule(name, tuple(flagged), tuple(common), bool(rare), features, rare)

@@ -1,15 +1,18 @@
 """Recognising fitted rows, so that they are never passed off as held out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 import torch
+from scipy import special
 from torch import Tensor
 
 from causal_ppl.frames.log import Log
 
-SKETCH_SIZE = 4_096
+BYTES_PER_ROW = 2
+MAX_BYTES = 2**23
+FALSE_ALARMS = 1e-6
 
 
 def row_hashes(log: Log) -> np.ndarray:
@@ -24,33 +27,41 @@ def row_hashes(log: Log) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """A sketch of the fitted rows from which no row can be read back.
+    """Tells a set of fitted rows from a set of new ones, without holding any row.
 
-    New rows can equal fitted ones by chance where all columns are discrete. So the sketch holds
-    only rows that were unique, and matches count only beyond the rate that chance predicts.
+    Each row sets one bit, which one in sixteen of all other possible rows would set too. With
+    longer hashes, trying every plausible row would read the table back.
+
+    New rows can equal fitted ones by chance where all columns are discrete. So only rows that were
+    unique count, and only beyond the rate that chance predicts.
     """
 
-    unique: Tensor  # the smallest hashes of unique rows, cut to 40 bits
-    chance: float  # that a new row matches one of them (Good-Turing)
+    bits: Tensor
+    chance: float  # an upper estimate that a new row equals a unique fitted one (Good-Turing)
     total: int  # sum of all hashes, which identifies the whole set
+    exact: np.ndarray | None = field(default=None, metadata={"saved": False})
 
     @classmethod
     def of(cls, hashes: np.ndarray) -> "Fingerprint":
         values, counts = np.unique(hashes, return_counts=True)
-        unique = values[counts == 1]
-        kept = unique[:SKETCH_SIZE]
-        chance = 2 * (counts == 2).sum() / len(hashes) * len(kept) / max(len(unique), 1)
-        return cls(torch.from_numpy(_cut(kept)), float(chance), int(hashes.sum()))
+        unique, pairs = values[counts == 1], int((counts == 2).sum())
+        bits = np.zeros(8 * int(np.clip(BYTES_PER_ROW * len(unique), 64, MAX_BYTES)), dtype=bool)
+        bits[unique % np.uint64(len(bits))] = True
+        chance = 2 * (pairs + 2 * pairs**0.5 + 1) / len(hashes)
+        return cls(torch.from_numpy(np.packbits(bits)), chance, int(hashes.sum()), unique)
 
     def recognises(self, hashes: np.ndarray) -> bool:
-        """Whether the rows include fitted ones."""
-        matches = np.isin(_cut(hashes), self.unique.numpy()).sum()
-        expected = self.chance * len(hashes)
-        return int(hashes.sum()) == self.total or matches > 1.3 * expected + 5 * expected**0.5
-
-
-def _cut(hashes: np.ndarray) -> np.ndarray:
-    return (hashes >> np.uint64(24)).astype(np.int64)
+        """Whether the rows include more fitted ones than chance explains."""
+        if int(hashes.sum()) == self.total:
+            return True
+        values = np.unique(hashes)
+        rate = self.chance * len(hashes) / len(values)
+        if self.exact is None:
+            bits = np.unpackbits(self.bits.numpy())
+            matches, rate = bits[values % np.uint64(len(bits))].sum(), rate + bits.mean()
+        else:
+            matches = np.isin(values, self.exact, assume_unique=True).sum()
+        return bool(special.bdtrc(int(matches) - 1, len(values), min(rate, 1.0)) < FALSE_ALARMS)
 
 
 def match_rows(hashes: np.ndarray, fitted: np.ndarray) -> np.ndarray:

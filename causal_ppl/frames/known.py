@@ -1,5 +1,6 @@
 """Probabilities and charges that the user knows, read per row."""
 
+import math
 from collections.abc import Hashable, Mapping
 from numbers import Real
 from typing import Any
@@ -19,24 +20,29 @@ def names_column(value: Any) -> bool:
     return not isinstance(value, float | np.floating)
 
 
-def per_row(frame: pd.DataFrame, value: Any, role: str) -> np.ndarray:
+def per_row(frame: pd.DataFrame, value: Any, role: str, rows: Any = slice(None)) -> np.ndarray:
+    """A constant or a column, for the chosen rows."""
     if not names_column(value) or (isinstance(value, Real) and value not in frame.columns):
-        return np.full(len(frame), float(value))
+        if not math.isfinite(value):
+            raise ValueError(f"`{role}` must be a finite number or a column name, not {value!r}.")
+        return np.full(len(frame), float(value))[rows]
     if not isinstance(value, Hashable):
-        raise TypeError(f"`{role}` takes a number or a column name, not {type(value).__name__}.")
+        raise TypeError(f"`{role}` takes a number or a column name, not a {type(value).__name__}.")
     require_columns(frame, [value])
-    return read_complete(frame[value], role)
+    return read_complete(frame[value].iloc[rows], role)
 
 
-def _probabilities(frame: pd.DataFrame, value: Any, role: str, most: float) -> Tensor:
-    values = per_row(frame, value, role)
+def _probabilities(
+    frame: pd.DataFrame, value: Any, role: str, most: float, rows: Any = slice(None)
+) -> Tensor:
+    values = per_row(frame, value, role, rows)
     if (bad := ~((values > 0) & (values < most))).any():
         raise ValueError(
             f"{role}={value!r} is outside (0, {most:.3g}) in {int(bad.sum()):,} rows, such as "
             f"{listing(values[bad], 1)}. Give probabilities, not percentages, and drop rows whose "
             "action was certain."
         )
-    return torch.tensor(values)
+    return torch.tensor(values.copy())
 
 
 def read_arm_propensity(frame: pd.DataFrame, value: Any, actions: Actions) -> dict[str, Tensor]:
@@ -63,5 +69,5 @@ def read_logged_propensity(
 ) -> Tensor:
     """The probability or density of each treated row's own candidate or dose."""
     values = torch.ones(len(frame), dtype=torch.float64)
-    values[treated] = _probabilities(frame[treated], value, role, most)
+    values[treated] = _probabilities(frame, value, role, most, treated)
     return values

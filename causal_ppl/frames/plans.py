@@ -43,12 +43,10 @@ def row_extras(
     extras = {"charges": torch.from_numpy(charges)}
     if subject is not None:
         require_columns(frame, [subject])
-        codes, labels = columns.read_labels(frame[subject])
-        columns.refuse_missing(subject, codes < 0, "subject")
-        keys = np.array([columns.level_key(label) for label in labels], dtype=object)
-        extras["subject"] = torch.from_numpy(
-            (pd.util.hash_array(keys) >> 1).astype(np.int64)[codes]
-        )
+        codes, keys = columns.read_ids(frame[subject], "subject")
+        # Hashed, so that a subject has the same number in every partition of a Dask frame.
+        numbers = (pd.util.hash_array(keys, categorize=False) >> 1).astype(np.int64)
+        extras["subject"] = torch.from_numpy(numbers[codes])
     return extras
 
 

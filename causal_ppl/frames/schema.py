@@ -49,12 +49,16 @@ class Roles:
             *((role, name) for role, name in single.items() if name is not None),
         ]
         # A cluster may also be adjusted for, or set the weights.
-        if self.cluster is not None and self.cluster not in (*self.covariates, self.weights):
+        shared = isinstance(self.cluster, Hashable) and any(
+            role in ("covariate", "weights") and isinstance(name, Hashable) and name == self.cluster
+            for role, name in uses
+        )
+        if self.cluster is not None and not shared:
             uses.append(("cluster", self.cluster))
         seen: dict[Hashable, str] = {}
         for role, name in uses:
             if not isinstance(name, Hashable):
-                raise TypeError(f"`{role}` takes one column name, not {type(name).__name__}.")
+                raise TypeError(f"`{role}` takes one column name, not a {type(name).__name__}.")
             if name in seen:
                 raise ValueError(
                     f"Column {name!r} is given twice, as {seen[name]} and as {role}. Keep one."
@@ -65,10 +69,8 @@ class Roles:
     def usable_rows(self, frame: pd.DataFrame) -> tuple[np.ndarray, list[str]]:
         """Which rows count, and a note on each kind of row that does not."""
         self.check(frame)
-        empty = np.ones(len(frame), dtype=bool)
-        for column in (frame[self.outcomes[0]], *(column for _, column in frame.items())):
-            if empty.any():
-                empty[empty] = columns.is_blank(column[empty])
+        columns.warn_if_shifted(frame)
+        empty = columns.empty_rows(frame, self.outcomes[0])
         keep = ~empty
         notes = [f"{empty.sum():,} wholly empty rows were left out."] if empty.any() else []
         if self.weights is not None:
@@ -139,10 +141,9 @@ class Schema:
     def _clusters(self, frame: pd.DataFrame) -> Tensor | None:
         if self.roles.cluster is None:
             return None
-        codes, labels = columns.read_labels(frame[self.roles.cluster])
-        columns.refuse_missing(self.roles.cluster, codes < 0, "cluster")
-        merged = np.unique([columns.level_key(label) for label in labels], return_inverse=True)[1]
-        return torch.from_numpy(merged[codes])
+        codes, keys = columns.read_ids(frame[self.roles.cluster], "cluster")
+        # Numbered in sorted order, so that the order of the rows cannot matter.
+        return torch.from_numpy(pd.factorize(keys, sort=True)[0].astype(np.int64)[codes])
 
     def _known(self, frame: pd.DataFrame, treated: np.ndarray) -> dict[str, Tensor]:
         roles, found = self.roles, {}

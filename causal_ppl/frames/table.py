@@ -1,12 +1,17 @@
 """Getting a pandas table, and finding named columns in it."""
 
 import difflib
+import re
+import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow
+
+SEPARATORS = ";\t|,"
 
 
 def as_frame(data: Any, name: str = "data") -> pd.DataFrame:
@@ -27,7 +32,7 @@ def as_names(names: Any, role: str) -> tuple[Hashable, ...]:
         return ()
     if isinstance(names, set | frozenset):
         return tuple(sorted(names, key=str))
-    listed = [names] if isinstance(names, str) or not isinstance(names, Iterable) else names
+    listed = [names] if isinstance(names, str) or not isinstance(names, Iterable) else [*names]
     if isinstance(names, pd.DataFrame) or not all(isinstance(n, Hashable) for n in listed):
         raise TypeError(f"`{role}` takes column names, not the columns' values.")
     return tuple(plain(name) for name in listed)
@@ -35,11 +40,18 @@ def as_names(names: Any, role: str) -> tuple[Hashable, ...]:
 
 def plain(value: Any) -> Any:
     """A NumPy scalar as its Python equivalent."""
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return pd.Index([value])[0]
     return value.item() if isinstance(value, np.generic) else value
 
 
+def folded(name: Any) -> str:
+    """A name without its case and its spacing."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+
+
 def listing(values: Iterable[Any], most: int = 8) -> str:
-    shown = [repr(plain(value))[:60] for value in list(values)[: most + 1]]
+    shown = [repr(plain(value))[:60] for value in islice(values, most + 1)]
     return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
 
 
@@ -64,22 +76,22 @@ def require_columns(frame: pd.DataFrame, names: Iterable[Hashable], table: str =
 
 def _hint(frame: pd.DataFrame, name: Hashable) -> str:
     """The likeliest reason that a column is absent."""
-    labels = {str(label).strip().casefold(): label for label in frame.columns}
-    wanted = str(name).strip().casefold()
+    labels = {folded(label)[:200]: label for label in frame.columns}
+    wanted = folded(name)[:200]
     if wanted in labels:
         return (
             f"Did you mean {labels[wanted]!r}? The two differ only by case, spaces or type; "
             "rename the column."
         )
-    for separator in ";\t|,":
-        if any(wanted in map(str.strip, label.split(separator)) for label in labels):
+    for separator in SEPARATORS:
+        if any(wanted in _fields(label, separator) for label in frame.columns):
             return (
                 f"Several names sit in one header, joined by {separator!r}: read the file again "
                 f"with sep={separator!r}."
             )
-    for row, cells in enumerate(frame.head(20).itertuples(name=None)):
+    for row, cells in enumerate(frame.iloc[:20, :200].itertuples(name=None)):
         flat = [part for cell in cells for part in (cell if isinstance(cell, tuple) else [cell])]
-        if any(wanted in map(str.strip, str(cell).casefold().split(";")) for cell in flat):
+        if any(isinstance(cell, str) and wanted in _fields(cell, SEPARATORS) for cell in flat):
             return (
                 f"It stands in row {row} instead, so there are title rows above the header: "
                 "read the file again with skiprows= or header=."
@@ -88,3 +100,7 @@ def _hint(frame: pd.DataFrame, name: Hashable) -> str:
     if close:
         return f"Did you mean {listing(labels[label] for label in close)}?"
     return f"Its columns are {listing(frame.columns, 15)}."
+
+
+def _fields(line: Any, separators: str) -> list[str]:
+    return [folded(part).strip('"') for part in re.split(f"[{separators}]", str(line))]

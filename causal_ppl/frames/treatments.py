@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from decimal import Decimal
 from numbers import Real
 from typing import Any
 
@@ -10,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from causal_ppl.frames import columns
+from causal_ppl.frames import columns, text
 from causal_ppl.frames.actions import Actions
 from causal_ppl.frames.schema import Schema
 from causal_ppl.frames.table import require_columns
@@ -23,18 +24,16 @@ Action = tuple[int, float]  # option and dose, encoded
 def is_continuous(column: pd.Series, treatment_type: str) -> bool:
     if treatment_type != "auto":
         return treatment_type == "continuous"
-    many = column.nunique() > MOST_NUMERIC_ARMS
-    if (
-        many
-        and not isinstance(column.dtype, pd.CategoricalDtype)
-        and columns.kind_of(column) == "label"
-    ):
-        columns.refuse_disguised_text(column.name, column.dropna().unique())
-    return many and columns.kind_of(column) == "number"
+    if columns.kind_of(column) == "number":
+        return column.nunique() > MOST_NUMERIC_ARMS
+    labels = columns.distinct(column)[1]
+    if len(labels) > MOST_NUMERIC_ARMS and not columns.is_categorical(column):
+        text.refuse_disguised_text(column.name, labels)
+    return False
 
 
 def read_dose(value: Any, name: object) -> float:
-    if not isinstance(value, Real) or not math.isfinite(value):
+    if not isinstance(value, Real | Decimal) or not math.isfinite(value):
         raise ValueError(f"A dose of {name!r} must be a finite number, not {value!r}.")
     return float(value)
 
