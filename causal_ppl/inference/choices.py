@@ -103,4 +103,4 @@ def fit_choices(
                 kept = {key: value.detach().clone() for key, value in params.items()}
             if waited == (PATIENCE if kept else 3):
                 break
-    return ChoiceFit(features, flat.shares, kept) if clearly_positive(best - start, 1.5) else flat
+    return ChoiceFit(features, flat.shares, kept) if clearly_positive(best - start, 0.5) else flat

@@ -86,7 +86,7 @@ def normal_equations(
                 sums = block.new_zeros(len(block), int(cluster.max()) + 1)
             sums.index_add_(1, cluster[rows], block * root[rows].to(block))
     # Rounding must not make the curvature indefinite.
-    curvature.diagonal().mul_(1 + 30 * torch.finfo(block.dtype).eps + 1e-11)
+    curvature.diagonal().mul_(1 + 256 * torch.finfo(block.dtype).eps + 1e-11)
     if sums is not None:
         shared = sums.double() * likelihood.cluster_precision(information, noise).rsqrt()
         curvature -= shared @ shared.T

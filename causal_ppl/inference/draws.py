@@ -52,7 +52,8 @@ class Estimate:
         return cls(value.item(), influence, doubt)
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        doubt = float(np.hypot(self.doubt, other.doubt))
+        same = self.value == other.value and self.influence.equal(other.influence)
+        doubt = 0.0 if same else float(np.hypot(self.doubt, other.doubt))
         return Estimate(self.value - other.value, self.influence - other.influence, doubt)
 
     def unbounded(self) -> "Estimate":

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from causal_ppl.inference import derivatives
@@ -13,7 +12,6 @@ from causal_ppl.inference.search import Priced
 from causal_ppl.inference.term_search import TermSearch, term_weights, with_terms
 from causal_ppl.inference.training import STEPS, Fit, Start, fit_program, sparsity_cost
 from causal_ppl.models.grammar import Grammar, Setting
-from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.operators import Add
 from causal_ppl.models.program import Program
 from causal_ppl.models.terms import Term
@@ -74,14 +72,22 @@ class Pricer:
             yield Priced((program, fit), self.bound(program, fit), complete=False)
 
     def judged(self, fit: Fit) -> Fit:
-        """Remember a fit, charged for what it gains over the first one from single outliers."""
+        """Remember a fit, charged for what it gains over the first one by luck."""
         if self.fits:
-            first = next(iter(self.fits.values()))
-            gains = row_fits(fit, self.terms.likelihood) - row_fits(first, self.terms.likelihood)
-            windfall = float(gains.sign() @ (gains.abs() - ROW_GAIN).clamp(min=0))
-            fit = replace(fit, cost=fit.cost + max(0.0, windfall))
+            fit = replace(fit, cost=fit.cost + self.windfall(fit, next(iter(self.fits.values()))))
         self.fits[shape_of(fit.program.skeleton)] = fit
         return fit
+
+    def windfall(self, richer: Fit, simpler: Fit) -> float:
+        """How much of a gain in likelihood is owed to outliers, or to unusually noisy rows."""
+        likelihood = self.terms.likelihood
+        new, old = (derivatives.values(f.program, f.mean, likelihood) for f in (richer, simpler))
+        gains = likelihood.rows(new, richer.noise) - likelihood.rows(old, simpler.noise)
+        single = float(gains.sign() @ (gains.abs() - ROW_GAIN).clamp(min=0))
+        score, information = likelihood.score(new, richer.noise)
+        change = (new - old) ** 2
+        dispersion = float(change @ score**2 / (change @ information + 1e-12))
+        return max(0.0, single, float(gains.sum()) * (1 - 1 / max(dispersion, 1.0)))
 
     def expand(self, node: Node) -> Iterator[Priced[Node]]:
         for child in self.grammar.children(node[0], self.setting):
@@ -108,15 +114,12 @@ class Pricer:
             rest = [other for other in fit.program.skeleton.addends if other is not node]
             if node.reads_action and rest:
                 program, start = with_terms(fit, weights, skeleton=Program(Add(*rest)))
-                trial = fit_program(program, self.terms.likelihood, self.rng, start, steps=4)
-                fit = min(fit, self.terms.priced(trial), key=lambda option: option.score)
+                trial = self.terms.priced(
+                    fit_program(program, self.terms.likelihood, self.rng, start, 4)
+                )
+                if trial.score < fit.score + self.windfall(fit, trial):
+                    fit, weights = trial, term_weights(trial)
         return fit
-
-
-def row_fits(fit: Fit, likelihood: Likelihood) -> Tensor:
-    """Each row's log likelihood."""
-    value = derivatives.values(fit.program, fit.mean, likelihood)
-    return likelihood.log.weight * likelihood.distribution(value, fit.noise).log_prob(likelihood.y)
 
 
 def shape_of(program: Program) -> tuple:

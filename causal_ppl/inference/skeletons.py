@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from causal_ppl.inference.pricing import Pricer, row_fits, shape_of
+from causal_ppl.inference import derivatives
+from causal_ppl.inference.pricing import Pricer, shape_of
 from causal_ppl.inference.search import search
 from causal_ppl.inference.term_search import term_weights
 from causal_ppl.inference.training import Fit, Start
@@ -65,7 +66,9 @@ def leaders(fits: list[Fit], likelihood: Likelihood, few: bool) -> list[tuple[Fi
     fits = sorted(fits, key=lambda fit: fit.score)
     if len(fits) == 1:
         return [(fits[0], 1.0)]
-    rows = [row_fits(fit, likelihood) for fit in fits]
+    rows = [
+        likelihood.rows(derivatives.values(f.program, f.mean, likelihood), f.noise) for f in fits
+    ]
     errors = np.array([float((row - rows[0]).clamp(-2, 2).std()) * len(row) ** 0.5 for row in rows])
     gaps = np.array([fit.score - fits[0].score for fit in fits])
     weights = np.exp(-gaps / np.maximum(1, temper * errors))

@@ -13,6 +13,7 @@ from causal_ppl.inference.averaging import average, single
 from causal_ppl.inference.mixture import Mixture
 from causal_ppl.inference.pooling import member_program
 from causal_ppl.inference.pricing import Pricer, shape_of
+from causal_ppl.inference.proposals import Proposer
 from causal_ppl.inference.screening import Screen
 from causal_ppl.inference.term_search import TermSearch
 from causal_ppl.inference.training import Fit, Start, fit_program
@@ -65,7 +66,9 @@ def prepare(
     )
     gates: tuple[Term, ...] = ((), (IF_TREATED,), (IF_CONTROL,)) if has_control else ((),)
     screen = Screen(likelihood.inputs, (*covariates, *setting.action))
-    terms = TermSearch(likelihood, screen, gates, recipe.max_depth, recipe.structural_cost)
+    terms = TermSearch(
+        likelihood, Proposer(screen, gates, recipe.max_depth), recipe.structural_cost
+    )
     return Pricer(terms, recipe.grammar, setting, rng)
 
 

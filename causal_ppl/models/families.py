@@ -10,7 +10,6 @@ from torch import Tensor
 
 # Noise in standard units stays above this, so that an exact outcome has a finite evidence.
 NOISE_FLOOR = 0.01
-POOLING_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,9 @@ class Family:
         # Shared parameters use rows in proportion; an arm's own parameters do not.
         taken = used * (rows / rows.sum() + (rows > 0) / (rows > 0).sum()) / 2
         free = torch.maximum(rows - taken, 0.1 * rows)
-        variance = (sums + POOLING_ROWS * sums.sum() / free.sum()) / (free + POOLING_ROWS)
+        # The heavier the tails, the less an arm's own variance can be trusted over the common one.
+        pooling = 4 * rows.sum() * (weight @ squares**2) / (sums.sum() ** 2 + 1e-30) + 1
+        variance = (sums + pooling * sums.sum() / free.sum()) / (free + pooling)
         return replace(noise, scale=variance.sqrt().clamp(min=NOISE_FLOOR))
 
 

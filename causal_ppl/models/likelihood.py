@@ -62,7 +62,8 @@ class Likelihood:
         return Inputs(*(part.T.contiguous().T for part in self.log.inputs(self.log.dtype)))
 
     def batches(self, width: int) -> Iterator[tuple[slice, Inputs]]:
-        for rows in chunks(len(self), width):
+        # Short batches also bound the rounding error of single-precision sums.
+        for rows in chunks(len(self), max(width, 128)):
             if len(self) <= CACHED_ROWS:
                 yield rows, Inputs(self.inputs.x[rows], self.inputs.action[rows])
             else:
@@ -110,9 +111,12 @@ class Likelihood:
     def distribution(self, value: Tensor, noise: Noise) -> pyro.distributions.Distribution:
         return self.family.distribution(value, noise.scale[self.arm], noise.shape)
 
+    def rows(self, value: Tensor, noise: Noise) -> Tensor:
+        """Each row's weighted log likelihood, as if rows were independent."""
+        return self.log.weight * self.distribution(value, noise).log_prob(self.y)
+
     def log_prob(self, value: Tensor, noise: Noise) -> Tensor:
-        rows = self.distribution(value, noise).log_prob(self.y)
-        return self.log.weight @ rows + self.cluster_log_prob(value, noise)
+        return self.rows(value, noise).sum() + self.cluster_log_prob(value, noise)
 
     def fit_noise(self, value: Tensor, noise: Noise, used: float) -> Noise:
         if self.log.cluster is not None:

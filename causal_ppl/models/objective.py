@@ -140,8 +140,14 @@ class Operation(Objective):
         return not curved and all(term.is_linear for term in terms)
 
     def __repr__(self) -> str:
-        left, right = (f"({s!r})" if isinstance(s, Operation) else repr(s) for s in self._sides)
-        return f"{left} {self.symbol} {right}"
+        def text(side: Objective | float, is_right: bool) -> str:
+            if not isinstance(side, Operation):
+                return repr(side) if isinstance(side, Objective) else f"{side:g}"
+            tighter = side.symbol in "*/" and self.symbol in "+-"
+            level = (side.symbol in "*/") == (self.symbol in "*/") and not is_right
+            return repr(side) if tighter or level else f"({side!r})"
+
+        return f"{text(self.left, False)} {self.symbol} {text(self.right, True)}"
 
 
 def _reflected(value: Tensor) -> Tensor:

@@ -1,0 +1,67 @@
+"""CTPM on simulated markets: `python -m benchmarks.markets regret`."""
+
+import pandas as pd
+
+from causal_ppl.datasets import MARKETS
+
+from . import peers
+from .common import arguments, ctpm, show
+from .rankers import RANKERS
+from .tasks import SEEDS, MarketTask, geometric_mean, markets
+
+
+def regret() -> None:
+    """Regret per subject with no limit and under the budget, beside LightGBM's."""
+    rows = []
+    for task in markets():
+        policy = ctpm(task.roles, task.train, task.candidates)
+        plans = [policy.recommend(task.test, budget=b) for b in (None, {"cost": task.budget})]
+        rows.append({"name": task.name, **task.score(*plans)})
+    each = pd.DataFrame(rows).set_index("name")
+    ours = each.groupby("name", sort=False).mean()
+    theirs = peers.results("markets").groupby("name").mean(numeric_only=True)
+    for column, oracle in (("regret", "oracle"), ("budget_regret", "budget_oracle")):
+        table = pd.DataFrame({"oracle": ours[oracle], "ctpm": ours[column], "lightgbm": theirs[column]})
+        table["ratio"] = table.ctpm / table.lightgbm
+        show(column, table)
+        print(f"geometric mean of the ratios: {geometric_mean(table.ratio):.3f}")
+    show("true spend over the budget", each.spend_ratio.groupby("name").agg(["min", "max"]))
+
+
+def _share_of_oracle(task: MarketTask, plan: pd.DataFrame) -> float:
+    scores = task.score(plan, plan)
+    return 1 - scores["regret"] / scores["oracle"]
+
+
+def baselines() -> None:
+    """The share of the oracle's value: the paper's baselines, and CTPM with parts taken away."""
+    results, kept = {}, peers.results("markets").set_index(["name", "repeat"])
+    for task in markets(tuple(name for name in MARKETS if name != "thousand"), SEEDS[:1]):
+        policy = ctpm(task.roles, task.train, task.candidates)
+        # One candidate and one dose for all: those that the policy gives most often in training.
+        usual = policy.recommend(task.train.head(5000)).query("treat")
+        offer = {"candidates": [usual.candidate.mode()[0]]} if task.candidates is not None else {}
+        dose = {"doses": [usual.dose.mode()[0]]} if "dose" in task.roles else {}
+        plans = {
+            "ctpm": policy.recommend(task.test),
+            "no match": policy.recommend(task.test, **offer),
+            "no dose": policy.recommend(task.test, **dose),
+            "neither": policy.recommend(task.test, **offer, **dose),
+            "ipw": ctpm(task.roles, task.train, task.candidates, estimator="ipw").recommend(task.test),
+        }
+        log, covariates = task.train, task.roles["covariates"]
+        arrays = log[covariates], log.treated, log.revenue - log.cost, task.test[covariates]
+        action = {"candidate": usual.candidate.mode()[0], "dose": dose.get("doses", [None])[0]}
+        for name, ranker in RANKERS.items():
+            treat = ranker(*(array.to_numpy() for array in arrays)) > 0
+            plans[name] = plans["neither"].assign(treat=treat, **action)
+        results[task.name] = {name: _share_of_oracle(task, plan) for name, plan in plans.items()}
+        peer = kept.loc[task.name, task.repeat]
+        results[task.name]["lightgbm"] = 1 - peer.regret / peer.oracle
+    show(baselines.__doc__ or "", pd.DataFrame(results))
+
+
+if __name__ == "__main__":
+    tables = {table.__name__: table for table in (regret, baselines)}
+    for table in arguments(__doc__, tables).tables:
+        tables[table]()
