@@ -43,7 +43,9 @@ def no_effect(repeats: int, seed: int) -> pd.DataFrame:
         found = []
         for repeat in range(seed, seed + repeats):
             study = cp.datasets.make_study(surface, n, random_state=repeat)
-            found.append(cp.NESTER(**study.roles, progress=False).fit(study.data).program_.has_effect)
+            found.append(
+                cp.NESTER(**study.roles, progress=False).fit(study.data).program_.has_effect
+            )
         results[surface] = {"has a treatment term": rate(found)}
     return pd.DataFrame(results).T
 

@@ -27,7 +27,9 @@ def by_method(suite: str, results: pd.DataFrame) -> None:
     show(f"{suite}: mean ± standard error", scores.agg(mean_and_error).T)
     show(f"{suite}: median", scores.median().T)
     if suite == "acic":
-        show("acic: by instance", results.pivot(index="repeat", columns="method", values="pehe_out"))
+        show(
+            "acic: by instance", results.pivot(index="repeat", columns="method", values="pehe_out")
+        )
 
 
 def by_surface(suite: str, results: pd.DataFrame) -> None:

@@ -21,7 +21,9 @@ def regret() -> None:
     ours = each.groupby("name", sort=False).mean()
     theirs = peers.results("markets").groupby("name").mean(numeric_only=True)
     for column, oracle in (("regret", "oracle"), ("budget_regret", "budget_oracle")):
-        table = pd.DataFrame({"oracle": ours[oracle], "ctpm": ours[column], "lightgbm": theirs[column]})
+        table = pd.DataFrame(
+            {"oracle": ours[oracle], "ctpm": ours[column], "lightgbm": theirs[column]}
+        )
         table["ratio"] = table.ctpm / table.lightgbm
         show(column, table)
         print(f"geometric mean of the ratios: {geometric_mean(table.ratio):.3f}")
@@ -47,7 +49,9 @@ def baselines() -> None:
             "no match": policy.recommend(task.test, **offer),
             "no dose": policy.recommend(task.test, **dose),
             "neither": policy.recommend(task.test, **offer, **dose),
-            "ipw": ctpm(task.roles, task.train, task.candidates, estimator="ipw").recommend(task.test),
+            "ipw": ctpm(task.roles, task.train, task.candidates, estimator="ipw").recommend(
+                task.test
+            ),
         }
         log, covariates = task.train, task.roles["covariates"]
         arrays = log[covariates], log.treated, log.revenue - log.cost, task.test[covariates]

@@ -15,9 +15,15 @@ VARIANTS = {
     **{name: {"program": name} for name in ("tarnet", "cfr", "dragonnet")},
 }
 ABLATIONS = {
-    **{f"default without {part}": {"grammar": Grammar(without=(part,))} for part in ("terms", "exp", "subset")},
+    **{
+        f"default without {part}": {"grammar": Grammar(without=(part,))}
+        for part in ("terms", "exp", "subset")
+    },
     **{f"default, depth {depth}": {"max_depth": depth} for depth in (1, 2, 5)},
-    **{f"paper without {part}": {"grammar": Grammar("paper", without=(part,))} for part in ("if", "subset", "transform")},
+    **{
+        f"paper without {part}": {"grammar": Grammar("paper", without=(part,))}
+        for part in ("if", "subset", "transform")
+    },
     **{f"paper, depth {depth}": {"grammar": "paper", "max_depth": depth} for depth in (1, 2, 5)},
 }
 COLUMNS = ["pehe_in", "pehe_out", "ate_error_in", "ate_error_out", "att_error_in", "att_error_out"]

@@ -28,7 +28,9 @@ def make_log(seed: int) -> pd.DataFrame:
 
 def equation_22(train: pd.DataFrame, test: pd.DataFrame) -> dict:
     torch.manual_seed(0)
-    network = torch.nn.Sequential(torch.nn.Linear(5, 8), torch.nn.Tanh(), torch.nn.Linear(8, 3)).double()
+    network = torch.nn.Sequential(
+        torch.nn.Linear(5, 8), torch.nn.Tanh(), torch.nn.Linear(8, 3)
+    ).double()
 
     def weights(log: pd.DataFrame) -> torch.Tensor:
         subject, location, sharpness = network(torch.tensor(log[COVARIATES].to_numpy())).T

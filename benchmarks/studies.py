@@ -14,7 +14,10 @@ def hillstrom() -> None:
     data = dataset.data
     for outcome in ("visit", "spend"):
         model = cp.NESTER(**dataset.roles | {"outcome": outcome}, progress=False).fit(data)
-        table, means = model.average_effect(), data.groupby("segment", observed=True)[outcome].mean()
+        table, means = (
+            model.average_effect(),
+            data.groupby("segment", observed=True)[outcome].mean(),
+        )
         table["mean of effect"] = [model.effect(data, arm).estimate.mean() for arm in table.index]
         table["difference in means"] = means - means[dataset.control]
         show(f"Hillstrom, {outcome} ({model.family_})", table)

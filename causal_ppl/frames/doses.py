@@ -15,6 +15,8 @@ FEW_LEVELS = 12
 CELLS = 20
 NODES = 8
 PILE_SHARE = 0.02
+WIDEST_CELL = 0.4  # standard deviations
+MIN_CELL_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,21 @@ class Doses:
         return torch.bucketize(doses.contiguous(), edges.to(doses))
 
 
+def _with_narrow_cells(doses: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    """Split cells that span a thin tail, which a few quantiles could not describe."""
+    if not len(doses):
+        return cuts
+    width, bounds = WIDEST_CELL * doses.std(), [0]
+    for stop in [*cuts, len(doses)]:
+        while len(bounds) < 2 * CELLS:
+            cut = np.searchsorted(doses, doses[bounds[-1]] + width, side="right")
+            if min(cut - bounds[-1], stop - cut) < MIN_CELL_ROWS:
+                break
+            bounds.append(int(cut))
+        bounds.append(stop)
+    return np.array(bounds[1:-1], dtype=int)
+
+
 def _continuous_cells(ordered: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
     low, high = ordered[0], ordered[-1]
     enough = max(3, PILE_SHARE * len(ordered))
@@ -111,7 +128,7 @@ def _continuous_cells(ordered: np.ndarray) -> tuple[list[np.ndarray], np.ndarray
     inner = ordered[len(bottom) : len(ordered) - len(top)]
     cells = int(np.clip(len(inner) // 20, 4, CELLS))
     cuts = np.unique(np.searchsorted(inner, inner[np.arange(1, cells) * len(inner) // cells]))
-    cuts = cuts[cuts > 0]
+    cuts = _with_narrow_cells(inner, cuts[cuts > 0])
     edges = [low, *(inner[cuts - 1] + inner[cuts]) / 2, high]
     groups = [bottom, *np.split(inner, cuts), top]
     bounds = np.array([[low, *edges[:-1], high], [low, *edges[1:], high]])

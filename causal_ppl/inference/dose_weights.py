@@ -51,6 +51,8 @@ def dose_weights(
     near = _kernel_powers(2 * distance, 1)[..., 0] + 1e-9
     local = (cells * near).sum(1) / (shares * near).sum(1)
     lift = (5 * FLOOR - local).clamp(min=0)[:, None, None] * usual
+    # Where hardly anyone at all was dosed, the weights must stay bounded too.
+    lift = lift + (FLOOR / 2 - moments[:, :1, :1]).clamp(min=0) * torch.eye(3).to(cells)
     steady = torch.diag(moments.new_tensor([1e-6, 1e-3, 1e-3])) * (moments[:, :1, :1] + 1e-3)
     first = torch.linalg.solve(
         moments + lift + steady, torch.eye(3).to(cells)[0].expand(len(cells), 3)

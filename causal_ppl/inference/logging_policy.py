@@ -20,6 +20,7 @@ from causal_ppl.runtime import chunks
 
 # A learned probability below this fraction of the action's overall share is clipped to it.
 FLOOR = 0.02
+THIN_CELL = 0.003  # doses in a cell with a smaller share of the log are not supported
 FOLDS = 5
 RANGE_LEVELS = 12
 
@@ -174,6 +175,7 @@ class LoggingPolicy:
         """Shape (rows, options, doses); `option` and `doses` have a row each, or one in all."""
         assert self.doses is not None and self.ranges is not None
         seen = self.cells(x[:, None], option_columns) >= 5 * FLOOR * self.doses.shares.to(x)
+        seen = seen & (self.doses.shares.to(x) >= THIN_CELL)
         seen = seen.gather(2, self.doses.cell(doses)[:, None].expand(*seen.shape[:2], -1))
         return seen & self.doses.covers(doses)[:, None] & self.ranges.allows(x, option, doses)
 
