@@ -204,9 +204,10 @@ def _container(kind: str, parts: list) -> Any:
         case "series", [pd.Index() as index, name, values]:
             return _series(index, name, values)
         case "index", [[name], list(labels)]:
-            return pd.Index(labels, name=name, tupleize_cols=False)
+            return _index(labels, name)
         case "index", [list(names), list(labels)] if all(len(row) == len(names) for row in labels):
-            return pd.MultiIndex.from_tuples(labels, names=names)
+            levels = [_index([row[k] for row in labels], name) for k, name in enumerate(names)]
+            return pd.MultiIndex.from_arrays(levels)
         case "interval", [left, right, str(closed)]:
             return pd.Interval(left, right, closed)
         case "period", [str(start), str(frequency)]:
@@ -214,6 +215,12 @@ def _container(kind: str, parts: list) -> Any:
     if sum(isinstance(part, Factor) for part in parts) > MAX_FACTORS:
         raise ValueError("a term is too long")
     return _SEQUENCES[kind](parts)
+
+
+def _index(labels: list, name: Any) -> pd.Index:
+    # Left to infer, pandas would turn an arm 1 that stands beside a dose 0.5 into 1.0.
+    mixed = len({type(label) for label in labels if label == label}) > 1
+    return pd.Index(labels, dtype=object if mixed else None, name=name, tupleize_cols=False)
 
 
 def _series(index: pd.Index, name: Any, values: Any) -> pd.Series:

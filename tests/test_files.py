@@ -95,12 +95,12 @@ def test_columns_that_pandas_shifted_get_a_warning():
     table = CLEAN[["sales", "spend", "age"]].assign(a=CLEAN.member, b=CLEAN.index % 2, c=1)
     header, *lines = written(table).splitlines()
     shifted = read(joined(header, *(line + "," for line in lines)))
-    with pytest.warns(cp.CausalWarning, match="'c', is empty.*index_col=False"):
+    with pytest.warns(cp.CausalWarning, match=r"'c', is empty.*index_col=False"):
         learn(shifted, covariates=("spend",), treatment="a")
 
 
 def test_an_arm_that_pandas_reads_as_missing_is_explained():
-    with pytest.raises(ValueError, match="'mailed'.*'None'.*keep_default_na=False"):
+    with pytest.raises(ValueError, match=r"'mailed'.*'None'.*keep_default_na=False"):
         log_of(read(CSV.replace("holdout", "None")))
 
 

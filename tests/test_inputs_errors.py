@@ -231,7 +231,7 @@ def test_every_method_refuses_bad_rows(model, policy, case):
     for method in (
         *(model.effect, model.predict, model.average_effect, model.average_outcome, model.score),
         *(policy.recommend, policy.evaluate, policy.curves, policy.dose_response, policy.embed),
-        policy.score,
+        *(policy.score, policy.overlap, model.balance, model.heterogeneity, model.sensitivity),
     ):
         refusal(lambda method=method: method(table), *phrases)
 

@@ -63,7 +63,7 @@ def test_missing_values_are_encoded_alike_at_fit_and_later():
 
 
 def test_an_unseen_level_is_a_rare_level_with_a_warning(model):
-    with pytest.warns(cp.CausalWarning, match="'region'.*not seen at fit.*'east'") as caught:
+    with pytest.warns(cp.CausalWarning, match=r"'region'.*not seen at fit.*'east'") as caught:
         assert np.isfinite(effects(model, NEW.assign(region="east"))).all()
     assert caught[0].filename.endswith("tables.py")
 
@@ -79,6 +79,9 @@ def test_rare_levels_share_an_encoding_and_need_no_warning():
 def test_accents_match_however_they_are_composed():
     schema, log = learn(CLEAN.replace("west", "Gen\u00e8ve"))
     assert schema.covariates.encode(CLEAN.replace("west", "Gene\u0300ve"))[0].equal(log.x)
+    arms = CLEAN.mailed.map({0: "none", 1: "caf\u00e9"})
+    arms[arms.index[arms != "none"][:9]] = "cafe\u0301"
+    assert learn(CLEAN.assign(mailed=arms), control="none")[1].option.equal(log.option)
 
 
 TIMES = {

@@ -123,6 +123,12 @@ def test_an_untidy_table_gives_the_clean_fit_and_is_left_unchanged(make, model):
     assert "'flat', 'blank'" in fitted.notes_[1]
 
 
+def test_diagnostics_read_an_untidy_table_as_the_clean_one(model):
+    table = with_empty_rows(FORMS["decimals"](FORMS["category in another order"](NEW)))
+    for method in (model.overlap, model.balance, model.heterogeneity, model.sensitivity):
+        assert repr(method(FORMS["duplicated index"](table))) == repr(method(NEW))
+
+
 def test_the_order_of_the_rows_does_not_matter(make, model):
     fitted = make().fit(CLEAN.sample(frac=1, random_state=0))
     assert_frame_equal(answers(fitted, NEW), answers(model, NEW), atol=1e-4)

@@ -52,13 +52,14 @@ for path in sys.argv[1:]:
 
 def everything(model):
     """Answers for new rows, estimates from new rows, and stored summaries."""
+    diagnostics = [model.overlap(), model.balance(), model.balance(NEW)]
     if isinstance(model, cp.NESTER):
         summaries = [model.average_effect(target=target) for target in ("all", "treated")]
-        summaries += [model.average_outcome(), model.programs_]
+        summaries += [model.average_outcome(), model.programs_, *diagnostics]
         return [model.effect(NEW), model.predict(NEW), model.average_effect(NEW), *summaries]
     plans = [model.recommend(NEW), model.recommend(NEW, share=0.3, budget={"cost": 40})]
     tables = [model.dose_response(NEW), model.embed(NEW).subjects, model.evaluate(NEW)]
-    return [*plans, *tables, model.evaluate(), model.curves().table]
+    return [*plans, *tables, model.evaluate(), model.curves().table, *diagnostics]
 
 
 @pytest.fixture(scope="module")
@@ -159,9 +160,9 @@ def test_the_structure_is_strict_json(pair):
 
 def test_a_loaded_model_asks_for_rows(saved):
     model, policy = (cp.load(path) for _, path in saved.values())
-    with pytest.raises(ValueError, match="holds no rows.*`data=`"):
+    with pytest.raises(ValueError, match=r"holds no rows.*`data=`"):
         model.average_effect(by="region")
-    with pytest.raises(ValueError, match="holds no rows.*`data=`"):
+    with pytest.raises(ValueError, match=r"holds no rows.*`data=`"):
         policy.evaluate(share=0.37)
 
 
@@ -250,7 +251,7 @@ def test_saving_over_a_private_file_keeps_it_private(saved, tmp_path):
 
 
 def test_a_wrong_path_is_named(saved, tmp_path):
-    with pytest.raises(FileNotFoundError, match="no folder .*absent"):
+    with pytest.raises(FileNotFoundError, match=r"no folder .*absent"):
         saved["nester"][0].save(tmp_path / "absent" / "model")
     with pytest.raises(FileNotFoundError, match="absent"):
         cp.load(tmp_path / "absent")
@@ -273,7 +274,7 @@ def test_a_newer_format_is_refused(saved, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(storage, "FORMAT", storage.FORMAT + 1)
         saved["nester"][0].save(tmp_path / "model")
-    with pytest.raises(storage.ModelFileError, match="newer than this version.*Upgrade"):
+    with pytest.raises(storage.ModelFileError, match=r"newer than this version.*Upgrade"):
         cp.load(tmp_path / "model")
 
 

@@ -32,7 +32,7 @@ def level_key(value: Any) -> str:
         return str(int(value))
     if not isinstance(value, str) and isinstance(value, Real | Decimal):
         number = float(value)
-        return str(int(value)) if number.is_integer() else f"{number:.7g}"  # type: ignore[call-overload]
+        return str(int(value)) if number.is_integer() else f"{number:.7g}"  # type: ignore[arg-type]
     if isinstance(value, pd.Interval):
         return f"{level_key(value.left)} to {level_key(value.right)}, closed {value.closed}"
     text = unicodedata.normalize("NFC", str(value).strip())
@@ -106,7 +106,8 @@ def read_complete(column: pd.Series, role: str) -> np.ndarray:
 def refuse_infinite(name: Any, infinite: np.ndarray) -> None:
     if count := int(infinite.sum()):
         raise ValueError(
-            f"Column {name!r} is infinite in {count:,} rows. Correct those values, or drop the rows."
+            f"Column {name!r} is infinite in {count:,} rows. Correct those values, or drop the "
+            "rows."
         )
 
 

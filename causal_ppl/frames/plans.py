@@ -72,5 +72,6 @@ def read_plan(
     if len(actions.labels) > 1:
         option[acts] += positions(plan["candidate"][acts], actions.labels, "candidate")
     if actions.doses:
-        dose[acts] = actions.doses.encode(columns.read_complete(plan["dose"][acts], table))
+        given = columns.read_complete(plan["dose"][acts], table)
+        dose[torch.from_numpy(acts)] = actions.doses.encode(given)
     return torch.tensor(treat), torch.from_numpy(option), dose

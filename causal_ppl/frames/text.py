@@ -1,6 +1,7 @@
 """Spotting text that is not what it seems: numbers, dates, and one label spelled two ways."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
@@ -75,7 +76,7 @@ def _prevail(found: list[str], texts: list[str]) -> bool:
 
 def refuse_near_spellings(name: Any, spellings: Iterable[str], what: str) -> None:
     seen: dict[str, str] = {}
-    for spelling in spellings:
+    for spelling in (unicodedata.normalize("NFC", spelling) for spelling in spellings):
         first = seen.setdefault(folded(spelling), spelling)
         if first != spelling:
             raise ValueError(
