@@ -17,7 +17,8 @@ def rejections(surface: str, seed: int) -> dict[str, bool]:
     study = cp.datasets.make_study(surface, ROWS, random_state=seed)
     model = cp.NESTER(**study.roles, random_state=seed, progress=False).fit(study.data)
     p_values = model.heterogeneity().p_value.droplevel("treatment").to_dict()
-    return {term: p_values.get((check, term), 1.0) < 0.05 for term, check in TESTS.items()}
+    rejected = {term: p_values.get((check, term), 1.0) < 0.05 for term, check in TESTS.items()}
+    return rejected | {"ranked": ("calibration", "slope") in p_values}
 
 
 def main() -> None:
@@ -33,6 +34,7 @@ def main() -> None:
     }
     print(f"Share of {repeats} studies of {ROWS:,} rows in which the 5% test rejects")
     print(pd.DataFrame(rates).T.round(3).to_string())
+    print("ranked: the share in which differences were predicted, so that a test could reject")
     print(f"Monte Carlo standard error at 5%: {(0.05 * 0.95 / repeats) ** 0.5:.3f}")
 
 

@@ -167,7 +167,7 @@ def embeddings(ax: "Axes", embedded: Embeddings, score: pd.Series) -> "Axes":
             points[:, 0],
             points[:, 1],
             marker="^",
-            s=30 if few else 6,
+            s=30 if len(points) < 100 else 6,
             color="C3",
             label="candidates",
         )
@@ -218,6 +218,8 @@ def targeting(ax: "Axes", heterogeneity: pd.DataFrame) -> "Axes":
     for colour, name, rows in _each(heterogeneity.loc["curve"]):
         _band(ax, rows.index, rows, colour, name)
     _zero(ax)
+    if not heterogeneity.loc["curve"].sd.any():
+        ax.text(0.5, 0.6, "the same is predicted for all", ha="center", transform=ax.transAxes)
     return _finish(ax, "Targeting curve", "top share, by prediction", "its effect less everyone's")
 
 
@@ -244,7 +246,7 @@ def sensitivity(ax: "Axes", table: pd.DataFrame, x: str) -> "Axes":
     ax.scatter(table.estimate, place, color="black", s=12, zorder=3)
     _zero(ax, vertical=True)
     names = [
-        f"{label(treatment)}: " * several + (f"{y:.0%} and {d:.0%}" if name == "given" else name)
+        f"{label(treatment)}: " * several + (f"cf_y {y:g}, cf_d {d:g}" if name == "given" else name)
         for (treatment, name), y, d in zip(table.index, table.cf_y, table.cf_d, strict=True)
     ]
     _name_rows(ax, names)

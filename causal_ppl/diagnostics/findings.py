@@ -12,7 +12,7 @@ MOST_LISTED = 4
 _RIVALS = {
     "best_constant": "the best single action for all",
     "random": "the same actions dealt out at random",
-    "everyone": "treating everyone",
+    "everyone": "treating everyone with no limit",
 }
 
 
@@ -81,6 +81,8 @@ def policy_value(table: pd.DataFrame, sign: float, baseline: str, prob: float) -
                 f"It {verbs[int(sign) * _direction(gap)]} {rival}: the difference is "
                 f"{figure(gap.estimate)} ({_interval(gap, prob)})."
             )
+        elif name == "best_constant":
+            yield "It gives everyone the same action."
 
 
 def variation(heterogeneity: pd.DataFrame, subject: str, prob: float) -> str:
@@ -88,12 +90,17 @@ def variation(heterogeneity: pd.DataFrame, subject: str, prob: float) -> str:
     tests = heterogeneity.loc["rate"].xs("qini", level="term")
     p_value = (tests.p_value * len(tests)).clip(upper=1)
     found = p_value[(p_value < 1 - prob) & (tests.estimate > 0)]
+    if not tests.sd.any():
+        return (
+            f"Nothing shows that {subject} varies between subjects: the model that was put to the "
+            "test predicts the same for all. More rows might find differences."
+        )
     if found.empty:
         shown = p_value.where(tests.estimate > 0).min()
         test = "" if math.isnan(shown) else f" (p = {shown:.2g})"
         return (
             f"Held-out rows do not show that {subject} varies between subjects as predicted{test}. "
-            "It may still vary by more than these rows can detect."
+            "More rows might find differences."
         )
     which = f" for {_listed(found.index)}" * (len(tests) > 1)
     test = "p < 0.001" if found.min() < 0.001 else f"p = {found.min():.2g}"

@@ -119,9 +119,10 @@ def laplace_k(fit: Fit, likelihood: Likelihood) -> float:
         return np.nan
     flats, proposed = _laplace_draws(fit, CHECK_DRAWS, np.random.default_rng(0))
     exact = [log_joint(fit.program, flat, fit.precision, likelihood, fit.noise) for flat in flats]
-    # psislw takes the negated log weights. Its smoothing, unused here, overflows on a bad fit.
-    with np.errstate(over="ignore"):
-        return float(array_stats.psislw((proposed - torch.stack(exact)).cpu().numpy())[1])
+    # psislw takes the negated log weights. If a few draws have all the weight, its fit is NaN.
+    with np.errstate(all="ignore"):
+        shape = float(array_stats.psislw((proposed - torch.stack(exact)).cpu().numpy())[1])
+    return np.inf if np.isnan(shape) else shape
 
 
 def _distinct(labels: Iterable[str]) -> list[str]:
