@@ -38,7 +38,7 @@ def top_share(priority: Tensor, weight: Tensor, share: float) -> Tensor:
     """How far each row is inside the top share. Tied rows share alike, so order cannot matter."""
     tie = (-priority).unique(return_inverse=True)[1]
     mass = torch.bincount(tie, weight) / weight.sum()
-    return ((share - (mass.cumsum(0) - mass)) / mass).clamp(0, 1)[tie]
+    return ((share - (mass.cumsum(0) - mass)) / mass).clamp(0, 1).round(decimals=9)[tie]
 
 
 def curves(evaluator: Evaluator, plan: Plan) -> tuple[Draws, Draws, object, object]:

@@ -88,9 +88,11 @@ class Mixture:
         program, index = self._acting(fit, len(sides) == 2)
         flat, covariance = fit.mean[index].to(sides[0].x), fit.covariance[index][:, index]
         values = [program.compute(program.unpack(flat), inputs) for inputs in sides]
+        # A network's flat directions are flat only at the point where they were found.
+        anchor = flat if fit.anchor is None else fit.anchor[index].to(flat)
         slope = _difference(
             [
-                derivatives.jacobian(program, flat, inputs).mul_(self.family.slope(value))
+                derivatives.jacobian(program, anchor, inputs).mul_(self.family.slope(value))
                 for inputs, value in zip(sides, values, strict=True)
             ]
         )

@@ -8,12 +8,13 @@ from pyro.ops.stats import split_gelman_rubin
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from causal_ppl.inference.derivatives import jacobian
 from causal_ppl.inference.mixture import Chains
 from causal_ppl.inference.training import Fit
 from causal_ppl.models.likelihood import Likelihood, log_joint
 from causal_ppl.runtime import draw_seed, run_all, torch_seed, warn
 
-CHAINS, WARMUP, DRAWS = 4, 150, 500
+CHAINS, WARMUP, DRAWS = 4, 100, 500
 
 
 def sample(
@@ -42,10 +43,13 @@ def complaints(chains: Chains) -> list[str]:
 
 def _chain(fit: Fit, likelihood: Likelihood, seed: int) -> dict[str, Tensor]:
     root = torch.linalg.cholesky(fit.covariance)
+    design = (
+        jacobian(fit.program, fit.mean, likelihood.log.inputs()) if fit.program.is_linear else None
+    )
 
     def potential(point: dict[str, Tensor]) -> Tensor:
         flat = fit.mean + root @ point["white"]
-        return -log_joint(fit.program, flat, fit.precision, likelihood, fit.noise)
+        return -log_joint(fit.program, flat, fit.precision, likelihood, fit.noise, design)
 
     kernel = NUTS(
         potential_fn=potential,

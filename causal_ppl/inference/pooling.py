@@ -85,7 +85,7 @@ def pool(
     fit = Fit(program, pooled, covariance, precision, anchor.noise, loss, training_loss, cost)
     if program.is_linear and likelihood.family.name == "normal":
         return fit, members
-    fit = _settled(fit, anchor, likelihood, rng)
+    fit = replace(_settled(fit, anchor, likelihood, rng), anchor=flat)
     shift = fit.mean[:kept] - pooled[:kept]
     return fit, [
         replace(m, mean=torch.cat([m.mean[:kept] + shift, m.mean[kept:]])) for m in members

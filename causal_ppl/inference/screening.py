@@ -1,7 +1,6 @@
 """Proposing terms: every one-factor extension of many parents, scored against the residual."""
 
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 import torch
@@ -80,7 +79,7 @@ class Screen:
             for flags in (True, False)
             if (group := [c for c, cuts in self.knots.items() if (len(cuts) == 1) == flags])
         ]
-        self.ordered = cache(self._ordered)
+        self._sorted: dict[int, tuple[Tensor, Tensor]] = {}
 
     def extensions(
         self,
@@ -114,8 +113,10 @@ class Screen:
         return [item[1:] for item in sorted(chosen, key=lambda item: item[0])[:count]]
 
     def _ordered(self, column: int) -> tuple[Tensor, Tensor]:
-        ordered = self.inputs.columns((column,))[:, 0].double().sort(stable=True)
-        return ordered.values, ordered.indices
+        if column not in self._sorted:
+            values, order = self.inputs.columns((column,))[:, 0].double().sort(stable=True)
+            self._sorted[column] = values, order
+        return self._sorted[column]
 
     def move_thresholds(
         self,
@@ -145,7 +146,7 @@ class Screen:
         # Two cuts on one column must not both move to explain the same rows.
         for place in {cuts[i][0]: i for i in rng.permutation(len(cuts))}.values():
             column, knot = cuts[place]
-            values, order = self.ordered(column)
+            values, order = self._ordered(column)
             jump = jumps[place].double()
             half = (information * jump**2 / 2)[order]
             gain_above = (score * jump)[order] + torch.where(values > knot, half, -half)

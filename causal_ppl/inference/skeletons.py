@@ -19,7 +19,7 @@ MAX_EXPANSIONS = {"default": 12, "paper": 4}
 MARGIN = 5.0  # nats behind the best within which a program may still earn a weight
 MAX_LEADERS = 4
 MIN_WEIGHT = 0.08
-TEMPER = 1.3
+TEMPER = 1.2
 
 
 def opening(pricer: Pricer, rounds: int) -> Fit:

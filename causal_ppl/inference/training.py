@@ -41,6 +41,7 @@ class Fit:
     loss: float
     training_loss: float
     cost: float = 0.0
+    anchor: Tensor | None = None  # where the covariance was computed, if not at the mean
 
     @property
     def score(self) -> float:
@@ -95,6 +96,7 @@ def fit_program(
     best, stalled = np.inf, 0
     for step in range(steps):
         slope, curvature, pull, stiffness = problem.expand(mean, value, noise)
+        anchor = None if linear else mean
         factor = torch.linalg.cholesky(curvature + precision.diag())
         slope = slope + pull - precision * mean
         current = problem.energy(mean, value, precision, noise)
@@ -113,7 +115,6 @@ def fit_program(
         training_loss = -float(likelihood.log_prob(value, noise))
         occam = factor.diagonal().log().sum() + (precision * mean**2 - precision.log()).sum() / 2
         loss = training_loss + float(occam) + sparsity_cost(program, precision)
-        fit = Fit(program, mean, covariance, precision, noise, loss, training_loss)
         stalled = (
             0 if loss < best - TOLERANCE * (1 if linear else 4) or step <= untuned else stalled + 1
         )
@@ -125,7 +126,7 @@ def fit_program(
             noise = likelihood.fit_noise(value, noise, float(resolved.sum()))
             if step >= untuned:
                 precision = _tuned(program, mean, precision, resolved)
-    return Fit(program, mean, fit.covariance, precision, noise, fit.loss, fit.training_loss)
+    return Fit(program, mean, covariance, precision, noise, loss, training_loss, anchor=anchor)
 
 
 class _Problem:

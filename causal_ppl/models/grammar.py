@@ -88,12 +88,15 @@ class Grammar:
             baselines.append(Add(baselines[0], Subset(columns=setting.screened)))
         baselines += [Add(baselines[0], node) for node in self._extras(setting)]
         programs += [base.plus(node, self._effect_hole(setting)) for node in baselines]
+        if self.has("exp") and setting.has_control:
+            # Effects that multiply the outcome, as on money and on counts.
+            gated = setting.gated(Affine(columns=setting.screened, bias=True))
+            growth = Exp(Add(Affine(columns=setting.screened), gated))
+            programs.append(base.plus(baselines[0], growth))
         if self.has("exp") and setting.action == (TREATED,) and len(x) <= LINK_COLUMNS:
             index = Affine(columns=x)
-            links = [
-                Add(Multiply(_gain(), index), _link_network(index)),
-                Add(index, _link_network(index)),
-            ]
+            curves = (Multiply(_gain(), Exp(index)), Exp(index))
+            links = [Add(curve, Subset(index, columns=Positions(), hidden=3)) for curve in curves]
             programs.append(base.plus(Hole(IfThenElse(Treated(), *links), role="link")))
         return programs
 
@@ -185,10 +188,6 @@ class Grammar:
 
 def _gain() -> Constant:
     return Constant(scale=1.5, start=1.0)
-
-
-def _link_network(index: Primitive) -> Subset:
-    return Subset(index, columns=Positions(), hidden=3)
 
 
 def _paper_hole(setting: Setting, depth: int) -> Hole:

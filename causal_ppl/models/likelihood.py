@@ -1,5 +1,6 @@
 """The likelihood of one outcome on logged rows, and the Pyro model built on it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -166,11 +167,18 @@ class OutcomeModel(PyroModule):
 
 
 def log_joint(
-    program: Program, flat: Tensor, precision: Tensor, likelihood: Likelihood, noise: Noise
+    program: Program,
+    flat: Tensor,
+    precision: Tensor,
+    likelihood: Likelihood,
+    noise: Noise,
+    design: Tensor | None = None,
 ) -> Tensor:
-    """`OutcomeModel`'s log joint without Pyro's handlers."""
+    """`OutcomeModel`'s log joint without Pyro's handlers. A linear program may pass its Jacobian."""
+    prior = ((precision / (2 * math.pi)).log() - precision * flat**2).sum() / 2
+    if design is not None:
+        return prior + likelihood.log_prob(flat @ design, noise)
     values, inputs = program.unpack(flat), likelihood.log.inputs()
-    prior = torch.distributions.Normal(0.0, precision.rsqrt(), validate_args=False).log_prob(flat)
-    total = prior.sum() + likelihood.log_prob(program.compute(values, inputs), noise)
+    total = prior + likelihood.log_prob(program.compute(values, inputs), noise)
     penalties = program.penalties(values, inputs)
     return total if penalties is None else total - penalties @ penalties / 2
