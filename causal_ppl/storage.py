@@ -88,7 +88,10 @@ class _Writer:
             case pd.Series():
                 return ["series", *map(self, (value.index, value.name, value.to_numpy()))]
             case pd.Index():
-                return ["index", self(list(value.names)), self(value.tolist())]
+                levels = map(value.get_level_values, range(value.nlevels))
+                # Left to infer, pandas would turn an arm 1 that stands beside a dose 0.5 into 1.0.
+                parts = [(part.name, part.tolist(), part.dtype == object) for part in levels]
+                return ["index", *map(self, parts)]
             case pd.Interval():
                 return ["interval", *map(self, (value.left, value.right, value.closed))]
             case pd.Period():
@@ -203,11 +206,12 @@ def _container(kind: str, parts: list) -> Any:
             return pd.DataFrame(columns, index=index).set_axis(names, axis=1)
         case "series", [pd.Index() as index, name, values]:
             return _series(index, name, values)
-        case "index", [[name], list(labels)]:
-            return _index(labels, name)
-        case "index", [list(names), list(labels)] if all(len(row) == len(names) for row in labels):
-            levels = [_index([row[k] for row in labels], name) for k, name in enumerate(names)]
-            return pd.MultiIndex.from_arrays(levels)
+        case "index", _:
+            levels = [
+                pd.Index(labels, object if untyped else None, name=name, tupleize_cols=False)
+                for name, labels, untyped in parts
+            ]
+            return levels[0] if len(levels) == 1 else pd.MultiIndex.from_arrays(levels)
         case "interval", [left, right, str(closed)]:
             return pd.Interval(left, right, closed)
         case "period", [str(start), str(frequency)]:
@@ -215,12 +219,6 @@ def _container(kind: str, parts: list) -> Any:
     if sum(isinstance(part, Factor) for part in parts) > MAX_FACTORS:
         raise ValueError("a term is too long")
     return _SEQUENCES[kind](parts)
-
-
-def _index(labels: list, name: Any) -> pd.Index:
-    # Left to infer, pandas would turn an arm 1 that stands beside a dose 0.5 into 1.0.
-    mixed = len({type(label) for label in labels if label == label}) > 1
-    return pd.Index(labels, dtype=object if mixed else None, name=name, tupleize_cols=False)
 
 
 def _series(index: pd.Index, name: Any, values: Any) -> pd.Series:
