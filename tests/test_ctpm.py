@@ -67,11 +67,8 @@ def test_the_value_is_that_of_the_recommended_plan(case, request):
     assert within(
         table.loc["learned", "objective"], profit(market, new, policy.recommend(new, share=0.4))
     )
-    assert (
-        table.estimate["learned", "share"]
-        == table.estimate["random", "share"]
-        == pytest.approx(0.4)
-    )
+    for name in ("learned", "random"):
+        assert table.estimate[name, "share"] == pytest.approx(0.4)
     assert table.lower["learned - random", "objective"] > 0
 
 

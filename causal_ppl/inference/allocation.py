@@ -37,7 +37,7 @@ class Limits:
             )
         if share is not None and not (isinstance(share, Real) and 0 < float(share) <= 1):
             raise ValueError(f"`share` must lie in (0, 1], such as 0.2, not {share!r}.")
-        limits = cls(share, *decider.goal.limits(budget))
+        limits = cls(None if share is None else float(share), *decider.goal.limits(budget))
         if not (
             decider.goal.objective.is_linear or limits.binds or decider.forecaster.treats_everyone
         ):

@@ -80,7 +80,7 @@ class Evaluator:
         charges = self.option_charges.to(effects)[assignment.option] + log.known["charges"]
         totals = torch.column_stack([effects, charges, torch.ones_like(log.weight)])
         doubt = torch.nn.functional.pad(
-            sum(side.doubt for side in sides), (0, charges.shape[1] + 1)
+            torch.stack([side.doubt for side in sides]).sum(0), (0, charges.shape[1] + 1)
         )
         return Gains(totals, doubt, tuple(sides))
 

@@ -21,6 +21,7 @@ from causal_ppl.runtime import chunks
 # A learned probability below this fraction of the action's overall share is clipped to it.
 FLOOR = 0.02
 THIN_CELL = 0.003  # doses in a cell with a smaller share of the log are not supported
+DOSE_SUPPORT = 0.2  # of a dose's overall share, below which it is unusual for a subject
 FOLDS = 5
 RANGE_LEVELS = 12
 
@@ -48,8 +49,8 @@ class DoseRanges:
                 # An end counts only if chance would have put a dozen doses beyond it.
                 tight = [beyond * len(doses) > 12 * len(ordered) for beyond in (below, above)]
                 if any(tight):
-                    low, high = (low if tight[0] else -np.inf), (high if tight[1] else np.inf)
-                    found.append([column, float(level), float(low), float(high)])
+                    ends = float(low) if tight[0] else -np.inf, float(high) if tight[1] else np.inf
+                    found.append([column, float(level), *ends])
         columns = torch.tensor(found, dtype=torch.float64).reshape(-1, 4).T
         return cls(columns[0].long(), columns[1].float(), columns[2].clone(), columns[3].clone())
 
@@ -174,7 +175,7 @@ class LoggingPolicy:
     ) -> Tensor:
         """Shape (rows, options, doses); `option` and `doses` have a row each, or one in all."""
         assert self.doses is not None and self.ranges is not None
-        seen = self.cells(x[:, None], option_columns) >= 5 * FLOOR * self.doses.shares.to(x)
+        seen = self.cells(x[:, None], option_columns) >= DOSE_SUPPORT * self.doses.shares.to(x)
         seen = seen & (self.doses.shares.to(x) >= THIN_CELL)
         seen = seen.gather(2, self.doses.cell(doses)[:, None].expand(*seen.shape[:2], -1))
         return seen & self.doses.covers(doses)[:, None] & self.ranges.allows(x, option, doses)

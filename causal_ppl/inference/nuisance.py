@@ -78,7 +78,7 @@ class Learner:
                 self.recipe,
                 rng,
                 parents=logging.parents,
-                like=like and like.outcomes[k],
+                like=like.outcomes[k] if like else None,
                 **how,
             )
             for k, (y, family) in enumerate(zip(log.y.T.contiguous(), self.families, strict=True))

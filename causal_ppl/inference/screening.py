@@ -106,7 +106,7 @@ class Screen:
         found.sort(key=lambda item: -item[0])
         chosen, taken = [], dict.fromkeys(self.knots, 0)
         for _, table, (position, kind, parent), knot in found:
-            factor = table.factor(position, kind, knot[position, kind, parent])
+            factor = table.factor(position, kind, int(knot[position, kind, parent]))
             taken[factor.column] += 1
             chosen.append((taken[factor.column] > count // 4, parents[parent], factor))
         # One strong column must not crowd out the others.

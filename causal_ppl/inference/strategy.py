@@ -94,7 +94,7 @@ class Strategy:
 
 
 def acting_view(log: Log, columns: tuple[int, ...] | None) -> Log:
-    known = {key: log.known[key] for key in ("charges", "subject") if key in log.known}
+    known = {key: value for key, value in log.known.items() if key in ("charges", "subject")}
     x = log.x if columns is None else log.x[:, list(columns)]
     return replace(log, x=x, propensity=None, known=known)
 
@@ -160,7 +160,7 @@ class Procedure:
     ) -> Strategy:
         rng = np.random.default_rng(seed)
         models, featured = self.learner.fit(
-            log, draw_seed(rng), like and like.models, "lean", n_jobs, bar
+            log, draw_seed(rng), like.models if like else None, "lean", n_jobs, bar
         )
         acting = models if self.columns is None else self._projected(models, featured, rng)
         forecaster, doses = Forecaster(acting, self.control_dose), self.learner.doses
@@ -215,11 +215,10 @@ class Procedure:
         spreads = torch.cat([few.y.std(0).cpu(), units.new_ones(len(units) - few.y.shape[1])])
         units = torch.maximum(units, 1e-4 * spreads)
         parts = [Constants.of(menu, offer) for menu in menus]
-        joined = (
-            torch.cat([getattr(part, name) for part in parts])
-            for name in ("option", "dose", "totals")
+        option, dose, totals = (
+            torch.cat([getattr(part, name) for part in parts]) for name in ("option", "dose", "totals")
         )
-        constants = Constants(*joined, level=parts[0].level)
+        constants = Constants(option, dose, totals, parts[0].level)
         policy = Policy(subjects.x.shape[1] + goal.size, self._chain(offer))
         ones = torch.ones_like(units)
         decider = Decider(
@@ -260,7 +259,7 @@ def calibration(pilot: Strategy, held_out: Log) -> Tensor:
         ]
         menus = decider.forecaster.menus(pilot.subjects(held_out), pilot.offer, torch.stack(prices))
         plans = [[decider.decide(menu, pilot.offer, price) for price in prices] for menu in menus]
-        actual, predicted = 0.0, 0.0
+        actual = predicted = torch.zeros_like(held_out.weight)
         for side in zip(*plans, strict=True):
             plan = Plan.joined(list(side))
             actual = actual + plan.treat * evaluator.gains(Assignment.of(plan)).totals[:, outcome]

@@ -82,9 +82,11 @@ class Sweep:
         """Redraw each slot, which holds one term or none, given all the others."""
         slots: list[int | None] = [*self.members]
         slots += [None] * min(EMPTY_SLOTS, MAX_TERMS - len(slots))
+        # Mirror-image terms can tie exactly, and rounding error must not be what parts them.
+        nudge = 1e-2 * rng.random(len(self.active))
         for slot in rng.permutation(len(slots)):
             old = slots[slot]
-            odds = self._odds(old)
+            odds = self._odds(old) + nudge
             if greedy:
                 new = int(odds.argmax()) if odds.max() > 0 else None
             else:

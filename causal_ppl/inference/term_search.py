@@ -13,6 +13,7 @@ from causal_ppl.inference.sweep import Sweep, marginalise, surcharges
 from causal_ppl.inference.term_prior import TermPrior, cost_of
 from causal_ppl.inference.training import Fit, Start, fit_program
 from causal_ppl.models.likelihood import Likelihood
+from causal_ppl.models.primitive import Params, Primitive
 from causal_ppl.models.program import Program
 from causal_ppl.models.terms import Term, Terms, is_effect
 
@@ -43,7 +44,8 @@ def with_terms(
     skeleton: Program | None = None,
 ) -> tuple[Program, Start]:
     """The fit's skeleton plus these terms, baseline terms first, and where to start it."""
-    start, nodes = fit.start, {}
+    start = fit.start
+    nodes: dict[Primitive, Params] = {}
     for side, scale in enumerate(scales or term_scales(weights)):
         if terms := [term for term in weights if is_effect(term) == side]:
             values = torch.tensor([weights[term] for term in terms], dtype=torch.float64)

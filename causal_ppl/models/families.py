@@ -38,7 +38,8 @@ class Family:
         return cls(float(y.mean()), float(y.std()) or 1.0)
 
     def encode(self, y: Tensor) -> Tensor:
-        return (y - self.center) / self.scale
+        """Rounded, so that a change of units leaves the very same numbers."""
+        return ((y - self.center) / self.scale).float().double()
 
     def decode(self, y: Tensor) -> Tensor:
         return self.center + self.scale * y
@@ -50,7 +51,7 @@ class Family:
         """The derivative of the mean."""
         return torch.full_like(value, self.scale)
 
-    def distribution(self, value: Tensor, scale: Tensor, shape: float) -> dist.Distribution:
+    def distribution(self, value: Tensor, scale: Tensor, shape: float) -> dist.TorchDistribution:
         return dist.Normal(value, scale, validate_args=False)
 
     def score(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> tuple[Tensor, Tensor]:
@@ -89,7 +90,7 @@ class Student(Family):
     name = "student"
     shapes = (2.0, 3.0, 4.0, 6.0, 10.0, 30.0)
 
-    def distribution(self, value: Tensor, scale: Tensor, shape: float) -> dist.Distribution:
+    def distribution(self, value: Tensor, scale: Tensor, shape: float) -> dist.TorchDistribution:
         return dist.StudentT(shape, value, scale, validate_args=False)
 
     def score(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> tuple[Tensor, Tensor]:
@@ -132,7 +133,7 @@ class Bernoulli(_Linked):
         mean = self.mean(value)
         return mean * (1 - mean)
 
-    def distribution(self, value: Tensor, scale: Tensor, shape: float) -> dist.Distribution:
+    def distribution(self, value: Tensor, scale: Tensor, shape: float) -> dist.TorchDistribution:
         return dist.Bernoulli(logits=self.center + value, validate_args=False)
 
     def score(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> tuple[Tensor, Tensor]:
@@ -157,7 +158,7 @@ class Count(_Linked):
     def slope(self, value: Tensor) -> Tensor:
         return self.mean(value)
 
-    def distribution(self, value: Tensor, scale: Tensor, shape: float) -> dist.Distribution:
+    def distribution(self, value: Tensor, scale: Tensor, shape: float) -> dist.TorchDistribution:
         logits = (self.mean(value) / shape).log()
         return dist.NegativeBinomial(shape, logits=logits, validate_args=False)
 

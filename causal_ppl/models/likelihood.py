@@ -109,7 +109,7 @@ class Likelihood:
         gain = self._by_cluster(score) ** 2 / precision
         return (gain - (precision * noise.cluster_variance).log()).sum() / 2
 
-    def distribution(self, value: Tensor, noise: Noise) -> pyro.distributions.Distribution:
+    def distribution(self, value: Tensor, noise: Noise) -> pyro.distributions.TorchDistribution:
         return self.family.distribution(value, noise.scale[self.arm], noise.shape)
 
     def rows(self, value: Tensor, noise: Noise) -> Tensor:

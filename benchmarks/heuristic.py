@@ -1,0 +1,43 @@
+"""What the neural heuristic loses and saves against enumeration: `python -m benchmarks.heuristic`."""
+
+import numpy as np
+import pandas as pd
+
+import causal_ppl as cp
+from causal_ppl.frames.schema import Roles, Schema
+from causal_ppl.inference import skeletons
+from causal_ppl.inference.search import search
+from causal_ppl.inference.synthesis import Recipe, prepare
+from causal_ppl.models import Grammar
+from causal_ppl.models.families import Family
+from causal_ppl.models.likelihood import Likelihood
+
+from .common import show
+
+
+def compare(surface: str, recipe: Recipe) -> dict:
+    """Both searches share their fits, so a gap is the heuristic's doing and not training noise."""
+    study = cp.datasets.make_study(surface, 1000, random_state=1000)
+    roles = Roles(tuple(study.covariates), (study.outcome,), study.treatment)
+    log = Schema.learn(study.data, roles).encode(study.data)
+    likelihood = Likelihood.of(log, log.y[:, 0], Family.of(log.y[:, 0]))
+    pricer = prepare(likelihood, recipe, (), np.random.default_rng(0))
+    skeletons.opening(pricer, rounds=12)
+    start = [node for p in recipe.grammar.start(pricer.setting) for node in pricer.price(p, None)]
+    results = []
+    for margin in (0.0, np.inf):
+        search(start, pricer.expand, 10_000, margin)
+        fits = list(pricer.fits.values())[recipe.grammar.name == "paper" :]
+        results.append((len(fits), min(fit.score for fit in fits)))
+    (trained, score), (everything, best) = results
+    return {"trained": trained, "of": everything, "gap in nats": score - best}
+
+
+if __name__ == "__main__":
+    recipes = {"default": Recipe(), "paper, depth 2": Recipe(Grammar("paper"), max_depth=2)}
+    rows = {
+        (name, surface): compare(surface, recipe)
+        for name, recipe in recipes.items()
+        for surface in ("smooth", "segments", "constant")
+    }
+    show("A* against enumeration", pd.DataFrame(rows).T)

@@ -1,0 +1,130 @@
+"""Each operation's time and memory as rows grow: `python -m benchmarks.scale nester`.
+
+Run it alone, and give each memory table a process of its own, since it reads the process's peak.
+"""
+
+import resource
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import causal_ppl as cp
+
+from .common import arguments, ctpm, show
+from .speed import timed
+
+SIZES = (20_000, 200_000)
+
+
+def _shared(model, folder: str) -> dict:
+    path = Path(folder, "model.cppl")
+    calls = {
+        name: getattr(model, name)
+        for name in ("overlap", "balance", "heterogeneity", "sensitivity", "to_arviz", "report")
+    }
+    return calls | {"save": lambda: model.save(path), "load": lambda: cp.load(path)}
+
+
+def _nester_calls(n: int, folder: str):
+    study = cp.datasets.make_study("interactions", n, n_covariates=25, random_state=1000)
+    model, data = cp.NESTER(**study.roles, progress=False), study.data
+    return {
+        "fit": lambda: model.fit(data),
+        "effect, one row": lambda: model.effect(data.head(1)),
+        "effect": lambda: model.effect(data),
+        "predict": lambda: model.predict(data),
+        "average_effect": model.average_effect,
+        **_shared(model, folder),
+    }
+
+
+def _ctpm_calls(n: int, folder: str):
+    market = cp.datasets.make_market("segments", n, random_state=1000)
+    new = cp.datasets.make_market("segments", n, random_state=1001).log
+    policy = cp.CTPM(
+        **market.roles, maximize=cp.Effect("revenue") - cp.Effect("cost"), progress=False
+    )
+    return {
+        "fit": lambda: policy.fit(market.log, candidates=market.candidates),
+        "recommend, one row": lambda: policy.recommend(new.head(1)),
+        "recommend": lambda: policy.recommend(new),
+        "recommend, budget": lambda: policy.recommend(new, budget={"cost": 0.1 * n}),
+        "evaluate": lambda: policy.evaluate(new),
+        "curves": lambda: policy.curves(new),
+        **_shared(policy, folder),
+    }
+
+
+def operations(calls) -> None:
+    """Seconds for each first call, in order; later calls reuse what earlier ones computed."""
+    with tempfile.TemporaryDirectory() as folder:
+        table = pd.DataFrame(
+            {n: {name: timed(call)[0] for name, call in calls(n, folder).items()} for n in SIZES}
+        )
+    show("Seconds by rows", table.assign(growth=table[SIZES[1]] / table[SIZES[0]]))
+
+
+def _peak() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def _big_log(n: int) -> pd.DataFrame:
+    """Built a column at a time, so that making it does not set the peak."""
+    rng, log = np.random.default_rng(0), pd.DataFrame()
+    for column in range(25):
+        log[f"x{column}"] = rng.normal(size=n)
+    log["treated"] = rng.random(n) < 1 / (1 + np.exp(-log.x0))
+    log["truth"] = 0.5 + (log.x1 > 0.5) + 0.5 * log.x2
+    log["y"] = np.sin(log.x0) + log.x3 * log.x4 + log.treated * log.truth + rng.normal(size=n)
+    return log
+
+
+def fit_memory(estimator: str) -> None:
+    log = _big_log(5_000_000)
+    roles = {"treatment": "treated", "covariates": list(log.columns[:25]), "progress": False}
+    if estimator == "nester":
+        seconds, model = timed(cp.NESTER(**roles, outcome="y").fit, log)
+        estimate = model.effect(log.head(10_000)).estimate
+    else:
+        seconds, model = timed(cp.CTPM(**roles, maximize=cp.Effect("y") - cp.Cost(0.8)).fit, log)
+        estimate = model.recommend(log.head(10_000)).effect_y
+    size, error = (
+        log.memory_usage().sum() / 1e9,
+        np.sqrt(np.mean((estimate - log.truth.head(10_000)) ** 2)),
+    )
+    print(
+        f"{estimator}: {seconds:.0f} s, peak {_peak():.2f} GB, frame {size:.2f} GB, error {error:.4f}"
+    )
+
+
+def recommend_memory() -> None:
+    market = cp.datasets.make_market("thousand", 20_000, random_state=1000)
+    policy = ctpm(market.roles, market.log, market.candidates)
+    subjects = pd.DataFrame(
+        np.random.default_rng(0).normal(size=(1_000_000, 10)), columns=market.covariates
+    )
+    print(
+        f"recommend: {timed(policy.recommend, subjects)[0]:.0f} s, peak {_peak():.2f} GB with the fit"
+    )
+
+
+def startup() -> None:
+    seconds = timed(subprocess.check_call, [sys.executable, "-c", "import causal_ppl"])[0]
+    print(f"import: {seconds:.1f} s")
+
+
+if __name__ == "__main__":
+    tables = {
+        "nester": lambda: operations(_nester_calls),
+        "ctpm": lambda: operations(_ctpm_calls),
+        "nester_memory": lambda: fit_memory("nester"),
+        "ctpm_memory": lambda: fit_memory("ctpm"),
+        "recommend_memory": recommend_memory,
+        "import": startup,
+    }
+    for table in arguments(__doc__, tables).tables:
+        tables[table]()

@@ -1,0 +1,140 @@
+"""Time beside the peers, on the same cores: `python -m benchmarks.speed acic`. Run it alone.
+
+Each side fits and then scores new rows, with intervals where it has them. The peers here use
+plain, untuned LightGBM, which is faster than the tuned one of the accuracy tables.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from causal_ppl import datasets
+
+from . import tasks
+from .common import arguments, ctpm, nester, show
+from .peers import _arrays
+
+CORES = os.cpu_count()
+
+
+def timed(work: Callable[..., Any], *args: Any) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = work(*args)
+    return time.perf_counter() - start, result
+
+
+def ours(task: tasks.Task) -> np.ndarray:
+    return nester(task).effect(task.test).estimate.to_numpy()
+
+
+def causal_forest(task: tasks.Task) -> np.ndarray:
+    from econml.dml import CausalForestDML
+    from lightgbm import LGBMClassifier, LGBMRegressor
+
+    x, t, y, new = _arrays(task)
+    forest = CausalForestDML(
+        model_y=LGBMRegressor(verbose=-1),
+        model_t=LGBMClassifier(verbose=-1),
+        discrete_treatment=True,
+        n_estimators=400,
+        n_jobs=CORES,
+        random_state=0,
+    ).fit(y, t, X=x)
+    return forest.effect_inference(new).point_estimate
+
+
+def bcf(task: tasks.Task) -> np.ndarray:
+    from stochtree import BCFModel
+
+    x, t, y, new = _arrays(task)
+    model, settings = BCFModel(), {"random_seed": 0, "num_threads": CORES}
+    test = {"X_test": new, "Z_test": np.ones(len(new))}
+    model.sample(x, t.astype(float), y, **test, num_gfr=10, num_mcmc=500, general_params=settings)
+    return model.tau_hat_test.mean(1)
+
+
+def race(title: str, cases: list, peers: list[Callable]) -> None:
+    # A first small run on each side pays for imports.
+    warm_up = next(tasks.simulators(("few_rows",), (0,)))
+    rows = []
+    for method in (ours, *peers):
+        method(warm_up)
+        runs = [timed(method, task) for task in cases]
+        errors = [
+            tasks.rmse(run[1], task.test_effect) for run, task in zip(runs, cases, strict=True)
+        ]
+        rows.append((method.__name__, np.mean([run[0] for run in runs]), np.mean(errors)))
+    table = pd.DataFrame(rows, columns=["method", "seconds", "root PEHE"]).set_index("method")
+    show(title, table.assign(over_ours=table.seconds / table.seconds["ours"]))
+
+
+def acic() -> None:
+    cases = list(islice(tasks.acic(), 5))
+    race("ACIC, instances 1 to 5", cases, [causal_forest])
+    race("ACIC, instance 1", cases[:1], [bcf])
+
+
+def ihdp() -> None:
+    race("IHDP, first 5", list(islice(tasks.ihdp(), 5)), [bcf])
+
+
+def large() -> None:
+    train, test = (
+        datasets.make_study("smooth", n, n_covariates=25, random_state=seed)
+        for n, seed in ((200_000, 1000), (10_000, 1001))
+    )
+    task = tasks.EffectTask("", 0, train.data, test.data, train.roles, train.effect, test.effect)
+    race("200,000 x 25", [task], [causal_forest])
+
+
+def policy() -> None:
+    import lightgbm as lgb
+
+    market, new = (datasets.make_market("smooth", 100_000, random_state=s) for s in (1000, 1001))
+    covariates = market.covariates
+
+    def with_ctpm() -> pd.DataFrame:
+        return ctpm(market.roles, market.log, market.candidates).recommend(new.log)
+
+    def with_lightgbm() -> pd.DataFrame:
+        doses = pd.DataFrame({"dose": np.linspace(0, 1, 11), "treated": 1})
+        grid = market.candidates.reset_index().merge(doses, how="cross")
+        columns = [name for name in grid if name != "offer"]
+        log = market.log.join(market.candidates, on="offer")
+        x, subjects, gain = (
+            log[covariates + columns].to_numpy(float),
+            new.log[covariates].to_numpy(),
+            0,
+        )
+        actions = [[np.nan] * (len(columns) - 1) + [0], *grid[columns].to_numpy(float)]
+        for outcome, sign in (("revenue", 1), ("cost", -1)):
+            y, settings = log[outcome].to_numpy(), {"verbose": -1, "early_stopping_round": 20}
+            parts = lgb.Dataset(x[20_000:], y[20_000:]), lgb.Dataset(x[:20_000], y[:20_000])
+            model = lgb.train(settings, parts[0], 2000, valid_sets=[parts[1]])
+            means = np.stack(
+                [
+                    model.predict(np.hstack([subjects, np.tile(a, (len(subjects), 1))]))
+                    for a in actions
+                ]
+            )
+            gain = gain + sign * (means[1:] - means[0])
+        plan = grid.iloc[gain.argmax(0)].rename(columns={"offer": "candidate"})
+        return plan.assign(treat=gain.max(0) > 0)
+
+    rows = {}
+    for method in (with_ctpm, with_lightgbm):
+        seconds, plan = timed(method)
+        revenue, cost = market.effects(new.log, plan).mean()
+        rows[method.__name__] = {"seconds": seconds, "value": revenue - cost}
+    show("Fit on 100,000 rows, then recommend for 100,000 among 20 offers", pd.DataFrame(rows).T)
+
+
+if __name__ == "__main__":
+    tables = {table.__name__: table for table in (acic, ihdp, large, policy)}
+    for table in arguments(__doc__, tables).tables:
+        tables[table]()
