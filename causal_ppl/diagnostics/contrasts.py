@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from causal_ppl.frames.log import Log
-from causal_ppl.inference.averages import Action, _tilt
+from causal_ppl.inference.averages import Action, target_tilt
 from causal_ppl.inference.decider import Plan
 from causal_ppl.inference.draws import Draws, Estimate
 from causal_ppl.inference.evaluation import Assignment, Evaluator
@@ -88,7 +88,7 @@ class Contrast:
     @cached_property
     def tilt(self) -> tuple[Tensor, Tensor]:
         """The target population's weight on each row, and its unbiased counterpart."""
-        return _tilt(self.nuisance, int(self.action.option[0]), self.target)
+        return target_tilt(self.nuisance, int(self.action.option[0]), self.target)
 
     @property
     def representer(self) -> Tensor:

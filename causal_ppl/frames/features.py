@@ -38,7 +38,10 @@ class Feature:
 
     def offset_text(self, encoded: float) -> str:
         """`age - 54`: the column measured from a point."""
-        return f"{self.name} - {self.value_text(encoded)}".replace("- -", "+ ")
+        point = self.value_text(encoded)
+        if point in ("0", "-0"):
+            return self.name
+        return f"{self.name} + {point[1:]}" if point[0] == "-" else f"{self.name} - {point}"
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ def average_effects(
     estimates, sizes = [], []
     for action in actions:
         scores = nuisance.scores(*action)
-        tilt, base = _tilt(nuisance, action[0], target)
+        tilt, base = target_tilt(nuisance, action[0], target)
         for group in range(len(groups.labels)) if groups else [None]:
             inside = groups.codes == group if groups else torch.ones_like(log.treated)
             weight = log.weight * inside
@@ -82,7 +82,7 @@ def average_effects(
     )
 
 
-def _tilt(nuisance: Nuisance, option: int, target: str) -> tuple[Tensor, Tensor]:
+def target_tilt(nuisance: Nuisance, option: int, target: str) -> tuple[Tensor, Tensor]:
     """The target population's weight on each row, and its first-order unbiased counterpart."""
     log = nuisance.log
     if target == "all":

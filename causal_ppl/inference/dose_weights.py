@@ -42,7 +42,12 @@ def dose_weights(
         )
         ratio = chance / (size * doses.feature.scale).where(size > 0, 1.0)[own] / known
     targets, which = target.unique(return_inverse=True)
-    powers = _kernel_powers((nodes - targets[:, None, None]) / width, 5).mean(-2)[which]
+    # Near an end of the range the window reaches further in, to keep its length.
+    room = torch.minimum(targets - doses.lower[0], doses.upper[-1] - targets).clamp(min=0)
+    widths = width + (width - room).clamp(min=0)
+    powers = _kernel_powers((nodes - targets[:, None, None]) / widths[:, None, None], 5).mean(-2)[
+        which
+    ]
     hankel = torch.arange(3)[:, None] + torch.arange(3)
     moments = torch.einsum("nc,ncp->np", cells, powers)[:, hankel]
     usual = torch.einsum("c,ncp->np", shares, powers)[:, hankel]
@@ -58,7 +63,7 @@ def dose_weights(
         moments + lift + steady, torch.eye(3).to(cells)[0].expand(len(cells), 3)
     )
     first = first * doses.covers(target)[:, None]
-    weight = (first * _kernel_powers((logged - target) / width, 3)).sum(1)
+    weight = (first * _kernel_powers((logged - target) / widths[which], 3)).sum(1)
     return weight * ratio, (first * moments[:, 0]).sum(1)
 
 

@@ -216,7 +216,8 @@ class Procedure:
         units = torch.maximum(units, 1e-4 * spreads)
         parts = [Constants.of(menu, offer) for menu in menus]
         option, dose, totals = (
-            torch.cat([getattr(part, name) for part in parts]) for name in ("option", "dose", "totals")
+            torch.cat([getattr(part, name) for part in parts])
+            for name in ("option", "dose", "totals")
         )
         constants = Constants(option, dose, totals, parts[0].level)
         policy = Policy(subjects.x.shape[1] + goal.size, self._chain(offer))

@@ -9,7 +9,7 @@ from causal_ppl.models.networks import Match, Subset, Transform
 from causal_ppl.models.operators import Add, Divide, Exp, Hole, IfThenElse, Multiply, Subtract
 from causal_ppl.models.primitive import Leaf, Positions, Primitive
 from causal_ppl.models.program import Program
-from causal_ppl.models.readable import Affine, Constant, Curve, Treated
+from causal_ppl.models.readable import Affine, Constant, Curve, ShiftedCurve, Treated
 
 FIXED_PROGRAMS = ("tarnet", "cfr", "dragonnet")
 PARTS = ("terms", "affine", "exp", "subset", "transform", "if", "arithmetic")
@@ -148,6 +148,11 @@ class Grammar:
             if self.has("subset") and not setting.options:
                 scaled.append(Subset(columns=setting.screened, hidden=4))
             effects += [Multiply(setting.curve(start=0.3), Add(_gain(), node)) for node in scaled]
+            if self.has("affine"):
+                shifted = ShiftedCurve(
+                    Affine(columns=setting.screened), **setting.curve(0.3).settings
+                )
+                effects.append(Multiply(shifted, Add(_gain(), shapes()[-1])))
         return effects
 
     def _links(self, hole: Hole, setting: Setting) -> list[Primitive]:

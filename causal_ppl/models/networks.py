@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from causal_ppl.frames.features import DOSE
 from causal_ppl.frames.log import Inputs
 from causal_ppl.models.primitive import Leaf, Params, Primitive, Prior
 
@@ -41,7 +42,9 @@ class Subset(Leaf):
         across = (-1, *[1] * (inputs.x.dim() - 1))
         signal = params["bias"].reshape(across)
         if self.columns:
-            signal = signal + inputs.project(self.columns, params["input"])
+            # A response often turns within the dose's range, which takes steeper units.
+            steep = params["input"].new_tensor([3.0 if c == DOSE else 1.0 for c in self.columns])
+            signal = signal + inputs.project(self.columns, params["input"] * steep[:, None])
         for position, operand in enumerate(operands):
             signal = torch.addcmul(signal, params["operand"][position].reshape(across), operand)
         return _tanh(signal)

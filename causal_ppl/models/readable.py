@@ -111,23 +111,31 @@ class Affine(Leaf, Linear):
         return total([number(constant), *slopes])
 
 
-class Curve(Linear):
-    """A smooth function of the dose between `low` and `high`; zero on control rows."""
+class ShiftedCurve(Primitive):
+    """A smooth function of the dose less its operand, so that a peak can move with the subject.
+
+    It is flat beyond `low` and `high`, and zero on control rows.
+    """
 
     cost = 2.0
     BUMPS = 10
 
-    def __init__(self, *, low: float, high: float, start: float = 0.0) -> None:
-        super().__init__(low=low, high=high, start=start)
+    def __init__(self, *operands: Primitive, low: float, high: float, start: float = 0.0) -> None:
+        super().__init__(*operands, low=low, high=high, start=start)
 
     def priors(self) -> dict[str, Prior]:
         return {"weight": Prior((self.BUMPS,), 0.5, tuned=True, start=self.settings["start"])}
 
-    def features(self, inputs: Inputs) -> Tensor:
+    def bumps(self, dose: Tensor) -> Tensor:
+        """Shape (bumps, ...)."""
         low, high = self.settings["low"], self.settings["high"]
-        place = (inputs.action[..., 1].clamp(low, high) - low) / (high - low) * (self.BUMPS - 3) + 1
-        distance = place[..., None] - torch.arange(self.BUMPS).to(place)
-        return (torch.exp(-0.4 * distance**2) * inputs.action[..., :1]).movedim(-1, 0)
+        place = (dose.clamp(low, high) - low) / (high - low) * (self.BUMPS - 3) + 1
+        centres = torch.arange(self.BUMPS).to(place).reshape(-1, *[1] * dose.dim())
+        return torch.exp(-0.4 * (place - centres) ** 2)
+
+    def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
+        bumps = self.bumps(inputs.action[..., 1] - sum(operands))
+        return torch.tensordot(params["weight"], bumps, 1) * inputs.action[..., 0]
 
     @property
     def reads_action(self) -> bool:
@@ -135,8 +143,18 @@ class Curve(Linear):
 
     def describe(self, view: View, scale: float) -> str:
         doses = torch.linspace(self.settings["low"], self.settings["high"], 5, dtype=torch.float64)
-        inputs = Inputs(doses[:, None], torch.stack([torch.ones_like(doses), doses], 1))
-        values, dose = scale * self.compute(view.values[self], inputs), view.names[DOSE]
+        values, dose = (
+            scale * view.values[self]["weight"].cpu() @ self.bumps(doses),
+            view.names[DOSE],
+        )
         pairs = zip(doses.tolist(), values, strict=True)
         points = ", ".join(f"{dose.value_text(d)}: {number(value)}" for d, value in pairs)
-        return f"curve({dose.name}; {points})"
+        shifts = [operand.describe(view, -dose.scale) for operand in self.operands]
+        return f"curve({total([dose.name, *shifts])}; {points})"
+
+
+class Curve(ShiftedCurve, Linear):
+    """A smooth function of the dose between `low` and `high`; zero on control rows."""
+
+    def features(self, inputs: Inputs) -> Tensor:
+        return self.bumps(inputs.action[..., 1]) * inputs.action[..., 0]
