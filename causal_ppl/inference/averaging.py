@@ -88,7 +88,10 @@ def average(
         groups = [[chain] for chain in run] if fit.program.has_many_modes else [run]
         for group in groups:
             sets, share = [terms for chain in group for terms in chain.sets], weight / len(groups)
-            pooled, own = pool(group[0].last, sets, everything, terms)
+            anchor = group[0].last
+            if everything is not terms.likelihood:
+                anchor = fit_program(anchor.program, everything, rng, anchor.start, steps=2)
+            pooled, own = pool(anchor, sets, everything, terms)
             members += [replace(m, fit=len(fits), weight=share * m.weight) for m in own]
             fits.append(pooled)
             shares.append(share)

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from causal_ppl.frames.features import TREATED
 from causal_ppl.inference import derivatives
 from causal_ppl.inference.pricing import Pricer, shape_of
 from causal_ppl.inference.search import search
 from causal_ppl.inference.term_search import term_weights
 from causal_ppl.inference.training import Fit, Start
 from causal_ppl.models.grammar import Grammar, Setting
-from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.primitive import Leaf, Positions
 from causal_ppl.models.program import Program
 
@@ -20,6 +20,8 @@ MARGIN = 5.0  # nats behind the best within which a program may still earn a wei
 MAX_LEADERS = 4
 MIN_WEIGHT = 0.08
 TEMPER = 1.2
+# Over doses or several arms no one skeleton is likely to be right, so more of them get a say.
+CURVED_TEMPER = 3.0
 
 
 def opening(pricer: Pricer, rounds: int) -> Fit:
@@ -57,12 +59,13 @@ def _relevant(fit: Fit, setting: Setting) -> Positions:
     return Positions(np.argsort(-size[:count], kind="stable")[:kept].tolist())
 
 
-def leaders(fits: list[Fit], likelihood: Likelihood, few: bool) -> list[tuple[Fit, float]]:
+def leaders(fits: list[Fit], pricer: Pricer, few: bool) -> list[tuple[Fit, float]]:
     """The best fits with weights by score, tempered by the sampling error of each gap.
 
     `few` is for when time matters more than the width of intervals.
     """
-    most, temper = (2, TEMPER / 2) if few else (MAX_LEADERS, TEMPER)
+    likelihood, two_arms = pricer.terms.likelihood, pricer.setting.action == (TREATED,)
+    most, temper = (2, 0.6) if few else (MAX_LEADERS, TEMPER if two_arms else CURVED_TEMPER)
     fits = sorted(fits, key=lambda fit: fit.score)
     if len(fits) == 1:
         return [(fits[0], 1.0)]

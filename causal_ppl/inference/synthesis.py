@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from causal_ppl.frames.features import DOSE
 from causal_ppl.frames.log import Log
-from causal_ppl.inference import skeletons
+from causal_ppl.inference import derivatives, skeletons
 from causal_ppl.inference.averaging import average, single
 from causal_ppl.inference.mixture import Mixture
 from causal_ppl.inference.pooling import member_program
@@ -105,24 +105,45 @@ def synthesise(
         fits = [skeletons.opening(pricer, rounds=3)]
     elif like is not None:
         fits = skeletons.continued(pricer, _leading_programs(like))
-    elif len(log) <= 1.5 * SKELETON_ROWS:
-        fits, capped = skeletons.explore(pricer, skeletons.opening(pricer, rounds=12))
     else:
-        fits, capped = _on_growing_sample(pricer, recipe, parents)
-    leaders = skeletons.leaders(fits, pricer.terms.likelihood, few=effort != "full")
+        fits, capped = _searched(pricer, recipe, parents)
+        if tamed := _tamed(pricer.terms.likelihood, min(fits, key=lambda fit: fit.score)):
+            pricer = replace(prepare(tamed, recipe, parents, rng), bar=bar)
+            fits, capped = _searched(pricer, recipe, parents)
+    leaders = skeletons.leaders(fits, pricer, few=effort != "full")
     return replace(average(leaders, pricer, everything, effort, n_jobs), capped=capped)
 
 
-def _on_growing_sample(
-    pricer: Pricer, recipe: Recipe, parents: tuple[int, ...]
-) -> tuple[list[Fit], bool]:
-    """Carry forward only the skeletons that a sample cannot rank."""
+def _tamed(likelihood: Likelihood, fit: Fit) -> Likelihood | None:
+    """The outcome with its residuals clipped, if they have heavy tails on both sides.
+
+    It serves only to choose structure. Weights come from the raw outcome, so means stay unbiased.
+    """
+    if likelihood.family.name != "normal":
+        return None
+    value, scale = (
+        derivatives.values(fit.program, fit.mean, likelihood),
+        fit.noise.scale[likelihood.arm],
+    )
+    residual = (likelihood.y - value) / scale
+    limit = 2.5 * 1.48 * residual.abs().median()
+    tails = sorted([int((residual > limit).sum()), int((residual < -limit).sum())])
+    clipped = residual.clamp(-limit, limit)
+    if 2 * tails[0] < tails[1] or not 1.5 < residual.var() / clipped.var() < 20:
+        return None
+    return replace(likelihood, y=(value + scale * clipped).float().double())
+
+
+def _searched(pricer: Pricer, recipe: Recipe, parents: tuple[int, ...]) -> tuple[list[Fit], bool]:
+    """Run A*. With many rows, run it on a sample and carry forward what that cannot rank."""
+    if len(pricer.terms.likelihood) <= 1.5 * SKELETON_ROWS:
+        return skeletons.explore(pricer, skeletons.opening(pricer, rounds=12))
     sample = pricer.terms.likelihood.sample(SKELETON_ROWS)
     small = replace(
         prepare(sample, recipe, parents, pricer.rng), bar=pricer.bar, setting=pricer.setting
     )
     fits, capped = skeletons.explore(small, skeletons.opening(small, rounds=8))
-    kept = {id(fit) for fit, _ in skeletons.leaders(fits, sample, few=True)}
+    kept = {id(fit) for fit, _ in skeletons.leaders(fits, small, few=True)}
     # Terms gain more from further rows than networks do, so the opening one gets extra room.
     kept |= (
         {id(fits[0])}
