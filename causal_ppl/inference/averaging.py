@@ -15,7 +15,7 @@ from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.terms import Term
 from causal_ppl.runtime import draw_seed, run_all
 
-CHAINS, ROUNDS, BURN_IN = 4, 6, 2
+CHAINS, ROUNDS, BURN_IN = 4, 5, 1
 MANY_ROWS = 10_000  # from here on, one short chain for each skeleton
 BEST_SHARE = 0.05
 
@@ -55,7 +55,13 @@ def _chains(
     if effort == "quick" or (effort == "lean" and many) or not pricer.grammar.has("terms"):
         return [[Chain(fit, fit, [fit.program.terms])] for fit, _ in leaders]
     short = effort == "lean" or many
-    counts = [1 if short else max(1, round(CHAINS * weight)) for _, weight in leaders]
+    slow = len(pricer.terms.likelihood) > 3_000
+    counts = [
+        1
+        if short
+        else max(1, round((2 if slow and fit.program.has_many_modes else CHAINS) * weight))
+        for fit, weight in leaders
+    ]
     tasks = [
         (
             pricer.terms,

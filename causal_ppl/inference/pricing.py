@@ -17,6 +17,8 @@ from causal_ppl.models.program import Program
 from causal_ppl.models.terms import Term
 
 ROW_GAIN = 4.0  # nats
+MANY_TERMS = 14
+HOPELESS = 0.015  # nats a row behind the best
 
 # A program, perhaps with holes, and the fit of it with networks in those holes.
 Node = tuple[Program, Fit]
@@ -38,17 +40,28 @@ class Pricer:
         self, program: Program, start: Start | None = None, rounds: int = 0, steps: int = STEPS
     ) -> Fit:
         """Fit a program, choose among the terms found so far, then screen for up to `rounds`."""
-        fit = self.terms.priced(fit_program(program, self.terms.likelihood, self.rng, start, steps))
+        likelihood = self.terms.likelihood
+        if self.fits and len(self.found) >= MANY_TERMS and not program.is_linear:
+            # Where terms explain much, look early at whether the rest of the training can pay.
+            early = fit_program(program, likelihood, self.rng, start, steps // 3)
+            fit, best = self._with_found(early), min(fit.score for fit in self.fits.values())
+            if fit.score > best + HOPELESS * len(likelihood) + 20:
+                return fit
+            start, steps = early.start, steps - steps // 3
+        fit = self._with_found(fit_program(program, likelihood, self.rng, start, steps))
         if not self.grammar.has("terms"):
             return fit
-        if self.found:
-            fit = self.terms.step(fit, self.rng, greedy=True, offered=list(self.found))[0]
         for _ in range(rounds):
             before, fit = fit, self.terms.step(fit, self.rng, greedy=True)[0]
             if fit.score > before.score - 1:
                 break
         self.found.update(dict.fromkeys(fit.program.terms))
         return fit
+
+    def _with_found(self, fit: Fit) -> Fit:
+        if not self.found or not self.grammar.has("terms"):
+            return self.terms.priced(fit)
+        return self.terms.step(fit, self.rng, greedy=True, offered=list(self.found))[0]
 
     def price(self, program: Program, parent: Fit | None) -> Iterator[Priced[Node]]:
         """The node itself and, for a partial one, the complete program that relaxes it."""

@@ -21,6 +21,7 @@ UNTUNED_STEPS = 6
 CURVATURE_WORK = 1e8
 FEW_STEPS = 4
 TOLERANCE = 0.1
+NO_DAMPING = 0.2  # too slight to be worth a second factorisation
 LIFT = 1.5
 STEPS = 30
 
@@ -97,27 +98,29 @@ def fit_program(
     for step in range(steps):
         slope, curvature, pull, stiffness = problem.expand(mean, value, noise)
         anchor = None if linear else mean
-        factor = torch.linalg.cholesky(curvature + precision.diag())
+        curvature.diagonal().add_(precision)
+        factor = torch.linalg.cholesky(curvature)
         slope = slope + pull - precision * mean
-        current = problem.energy(mean, value, precision, noise)
+        training_loss = -float(likelihood.log_prob(value, noise))
+        energy = training_loss + problem.restraint(mean, precision)
         for _ in range(8):
             damped = factor
-            if damping or stiffness is not None:
-                matrix = curvature + (precision + damping).diag()
-                damped = torch.linalg.cholesky(matrix if stiffness is None else matrix + stiffness)
+            if damping > NO_DAMPING or stiffness is not None:
+                matrix = curvature.clone() if stiffness is None else curvature + stiffness
+                matrix.diagonal().add_(damping)
+                damped = torch.linalg.cholesky(matrix)
             trial = mean + torch.cholesky_solve(slope[:, None], damped)[:, 0]
             trial_value = derivatives.values(program, trial, likelihood)
-            if problem.energy(trial, trial_value, precision, noise) <= current + 1e-3:
-                mean, value, damping = trial, trial_value, damping / 3
+            trial_loss = -float(likelihood.log_prob(trial_value, noise))
+            if trial_loss + problem.restraint(trial, precision) <= energy + 1e-3:
+                mean, value, training_loss, damping = trial, trial_value, trial_loss, damping / 3
                 break
             damping = max(5 * damping, 3.0)
         covariance = torch.cholesky_inverse(factor)
-        training_loss = -float(likelihood.log_prob(value, noise))
         occam = factor.diagonal().log().sum() + (precision * mean**2 - precision.log()).sum() / 2
         loss = training_loss + float(occam) + sparsity_cost(program, precision)
-        stalled = (
-            0 if loss < best - TOLERANCE * (1 if linear else 4) or step <= untuned else stalled + 1
-        )
+        improved = loss < best - TOLERANCE * (1 if linear else 4)
+        stalled = 0 if improved or step <= untuned else stalled + 1
         best = loss if step <= untuned else min(best, loss)
         if stalled >= (1 if linear else 4 if fresh else 2):
             break
@@ -149,9 +152,12 @@ class _Problem:
         assert penalties is not None
         return penalties.double()
 
-    def energy(self, flat: Tensor, value: Tensor, precision: Tensor, noise: Noise) -> float:
-        energy = precision @ flat**2 / 2 - self.likelihood.log_prob(value, noise)
-        return float(energy + self.penalties(flat).square().sum() / 2 if self.penalised else energy)
+    def restraint(self, flat: Tensor, precision: Tensor) -> float:
+        """What the priors and the penalties add to the loss."""
+        squares = precision @ flat**2
+        return (
+            float(squares + self.penalties(flat).square().sum() if self.penalised else squares) / 2
+        )
 
     def expand(
         self, flat: Tensor, value: Tensor, noise: Noise
