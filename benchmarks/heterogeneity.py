@@ -28,11 +28,12 @@ def main() -> None:
     warnings.simplefilter("ignore", cp.CausalWarning)
     rates = {
         f"{surface} ({measure})": pd.DataFrame(
-            rejections(surface, seed) for seed in range(repeats)
+            rejections(surface, seed)
+            for seed in range(repeats if measure == "level" else repeats // 4)
         ).mean()
         for surface, measure in SURFACES.items()
     }
-    print(f"Share of {repeats} studies of {ROWS:,} rows in which the 5% test rejects")
+    print(f"Share rejecting at 5% on {ROWS:,} rows: {repeats} studies, a quarter as many for power")
     print(pd.DataFrame(rates).T.round(3).to_string())
     print("ranked: the share in which differences were predicted, so that a test could reject")
     print(f"Monte Carlo standard error at 5%: {(0.05 * 0.95 / repeats) ** 0.5:.3f}")

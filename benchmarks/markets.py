@@ -2,8 +2,6 @@
 
 import pandas as pd
 
-from causal_ppl.datasets import MARKETS
-
 from . import peers
 from .common import arguments, ctpm, show
 from .rankers import RANKERS
@@ -38,7 +36,7 @@ def _share_of_oracle(task: MarketTask, plan: pd.DataFrame) -> float:
 def baselines() -> None:
     """The share of the oracle's value: the paper's baselines, and CTPM with parts taken away."""
     results, kept = {}, peers.results("markets").set_index(["name", "repeat"])
-    for task in markets(tuple(name for name in MARKETS if name != "thousand"), SEEDS[:1]):
+    for task in markets(("smooth", "segments", "peaked"), SEEDS[:1]):
         policy = ctpm(task.roles, task.train, task.candidates)
         # One candidate and one dose for all: those that the policy gives most often in training.
         usual = policy.recommend(task.train.head(5000)).query("treat")

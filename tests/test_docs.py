@@ -1,0 +1,43 @@
+"""The examples in the README, the manual and the docstrings run, and links lead somewhere."""
+
+import doctest
+import re
+from pathlib import Path
+
+import pytest
+
+import causal_ppl as cp
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+
+
+@pytest.mark.filterwarnings("ignore::causal_ppl.CausalWarning")
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.stem)
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    names = {"__name__": "example"}
+    for code in examples(page):
+        exec(compile(code, page.name, "exec"), names)
+    assert names["cp"] is cp
+
+
+@pytest.mark.parametrize("estimator", [cp.NESTER, cp.CTPM])
+def test_docstring_examples_print_what_they_show(estimator):
+    example = doctest.DocTestParser().get_doctest(
+        estimator.__doc__, {}, estimator.__name__, None, 0
+    )
+    result = doctest.DocTestRunner().run(example)
+    assert result.attempted
+    assert not result.failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_to_files(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
