@@ -1,4 +1,4 @@
-"""What the neural heuristic loses and saves against enumeration: `python -m benchmarks.heuristic`."""
+"""The neural heuristic against enumeration: `python -m benchmarks.heuristic`."""
 
 import numpy as np
 import pandas as pd

@@ -96,9 +96,7 @@ def fit_memory(estimator: str) -> None:
         log.memory_usage().sum() / 1e9,
         np.sqrt(np.mean((estimate - log.truth.head(10_000)) ** 2)),
     )
-    print(
-        f"{estimator}: {seconds:.0f} s, peak {_peak():.2f} GB, frame {size:.2f} GB, error {error:.4f}"
-    )
+    print(f"{seconds:.0f} s, peak {_peak():.2f} GB, frame {size:.2f} GB, error {error:.4f}")
 
 
 def recommend_memory() -> None:
@@ -107,9 +105,7 @@ def recommend_memory() -> None:
     subjects = pd.DataFrame(
         np.random.default_rng(0).normal(size=(1_000_000, 10)), columns=market.covariates
     )
-    print(
-        f"recommend: {timed(policy.recommend, subjects)[0]:.0f} s, peak {_peak():.2f} GB with the fit"
-    )
+    print(f"{timed(policy.recommend, subjects)[0]:.0f} s, peak {_peak():.2f} GB with the fit")
 
 
 def startup() -> None:

@@ -4,7 +4,7 @@ import os
 
 from causal_ppl import storage
 from causal_ppl.base import Fitted, State
-from causal_ppl.ctpm import CTPM, Learned
+from causal_ppl.ctpm import CTPM
 from causal_ppl.frames.actions import Actions, Arms
 from causal_ppl.frames.covariates import Covariates, LevelRule, NumberRule
 from causal_ppl.frames.doses import Doses
@@ -27,6 +27,7 @@ from causal_ppl.models.grammar import Grammar
 from causal_ppl.models.objective import Cost, Effect, Goal, Operation
 from causal_ppl.models.program import Program
 from causal_ppl.nester import NESTER
+from causal_ppl.queries.decisions import Learned
 
 # These names and their fields are format 1. Changing one needs a new format and a migration.
 RECORDS: list[type] = [

@@ -124,7 +124,7 @@ class Nuisance:
         ]
 
     def each(self, compute: Callable[[Models, Log, Tensor], Sequence[Tensor]]) -> list[Tensor]:
-        """Apply `compute(models, their rows, those rows' positions)`, and put rows back in order."""
+        """Apply `compute(models, their rows, the rows' positions)`, and restore the order."""
         results: list[Tensor] = []
         for models, rows, log in self._parts:
             parts = compute(models, log, rows)

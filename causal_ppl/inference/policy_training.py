@@ -149,7 +149,7 @@ def train_policy(
     rng: np.random.Generator,
     bar: tqdm | None,
 ) -> Decider:
-    """Choose among restarts, and the outcome model's gains alone, on held-out rows in random order."""
+    """Choose among restarts, and the gains alone, on the first rows; the order must be random."""
     count = len(experience.weight)
     held = max(1, int(VALIDATION_SHARE * count))
     check, check_worth = experience[torch.arange(held)], _worths(decider, held, rng)

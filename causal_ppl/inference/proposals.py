@@ -50,7 +50,7 @@ class Proposer:
         return [term for term in map(self._valid, proposals) if term]
 
     def _parents(self, active: list[Term], rng: np.random.Generator) -> list[Term]:
-        """The gates, terms in use, those terms less a factor or regated, and some single columns."""
+        """The gates, terms in use, those less a factor or regated, and some single columns."""
         bodies = [_body(term) for term in active]
         shorter = [(*term[:i], *term[i + 1 :]) for term in active for i in range(len(term))]
         regated = [make_term((*gate, *body)) for body in bodies for gate in self.gates]

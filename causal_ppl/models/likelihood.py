@@ -7,7 +7,6 @@ from functools import cached_property
 
 import numpy as np
 import pyro
-import torch
 from pyro.nn import PyroModule
 from torch import Tensor
 
@@ -174,7 +173,7 @@ def log_joint(
     noise: Noise,
     design: Tensor | None = None,
 ) -> Tensor:
-    """`OutcomeModel`'s log joint without Pyro's handlers. A linear program may pass its Jacobian."""
+    """`OutcomeModel`'s log joint without handlers. A linear program may pass its Jacobian."""
     prior = ((precision / (2 * math.pi)).log() - precision * flat**2).sum() / 2
     if design is not None:
         return prior + likelihood.log_prob(flat @ design, noise)
