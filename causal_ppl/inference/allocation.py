@@ -188,13 +188,19 @@ class Allocator:
     def bracket(self, subjects: Log, prices: Prices) -> tuple[Plan, Plan]:
         """Each subject's action at the lower and at the higher prices."""
         worths = [prices.rich] if prices.rich.equal(prices.lean) else [prices.rich, prices.lean]
-        plans = []
+        # Results go into tables made at the start: small tensors kept between the large passing
+        # ones would fragment the heap, and multiply the peak memory.
+        plans: list[Plan] = []
+        done = 0
         for menu in self.decider.forecaster.menus(subjects, self.offer, self.directions):
-            plans.append([self.decider.decide(menu, self.offer, worth) for worth in worths])
+            parts = [self.decider.decide(menu, self.offer, worth) for worth in worths]
+            plans = plans or [part.like(len(subjects)) for part in parts]
+            for plan, part in zip(plans, parts, strict=True):
+                plan.write(done, part)
+            done += len(menu.level)
             if self.bar is not None:
                 self.bar.update(len(menu.level))
-        joined = [Plan.joined(list(side)) for side in zip(*plans, strict=True)]
-        return joined[0], joined[-1]
+        return plans[0], plans[-1]
 
     def settle(self, rich: Plan, lean: Plan, prices: Prices, subject: Tensor | None) -> Plan:
         """Move rows from the lean plan to the rich one, best value for money first."""

@@ -33,6 +33,15 @@ class Plan:
     def joined(cls, plans: list["Plan"]) -> "Plan":
         return cls(*(torch.cat([getattr(p, part.name) for p in plans]) for part in fields(cls)))
 
+    def like(self, rows: int) -> "Plan":
+        """An unfilled plan of this kind, for `write`."""
+        columns = (getattr(self, part.name) for part in fields(self))
+        return Plan(*(column.new_empty(rows, *column.shape[1:]) for column in columns))
+
+    def write(self, start: int, other: "Plan") -> None:
+        for part in fields(self):
+            getattr(self, part.name)[start : start + len(other)] = getattr(other, part.name)
+
     def where(self, keep: Tensor, other: "Plan") -> "Plan":
         pairs = [(getattr(self, part.name), getattr(other, part.name)) for part in fields(self)]
         return Plan(*(a.where(keep if a.dim() == 1 else keep[:, None], b) for a, b in pairs))

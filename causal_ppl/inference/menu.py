@@ -1,7 +1,7 @@
 """What each action open to each subject is expected to do."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -154,7 +154,7 @@ class Forecaster:
         offer: Offer,
         option: Tensor,
         doses: Tensor,
-        baseline: Tensor,
+        baseline: Tensor | float,
     ) -> Tensor:
         effects = self._means(x, offer.options, option, doses) - baseline
         charges = (offer.charges.to(x)[option] + subjects.known["charges"].to(x)[:, None]).movedim(
@@ -162,6 +162,23 @@ class Forecaster:
         )
         rest = torch.cat([charges, charges.new_ones(1, *charges.shape[1:])])[..., None]
         return torch.cat([effects, rest.expand(-1, *effects.shape[1:])])
+
+    def _shortlist(
+        self, subjects: Log, x: Tensor, offer: Offer, directions: Tensor, allowed: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's best options at two doses, judged by each outcome's leading fit alone."""
+        leading = [replace(m, fits=m.fits[:1], weights=(1.0,)) for m in self.models.outcomes]
+        rough = replace(self, models=replace(self.models, outcomes=tuple(leading)))
+        option = torch.arange(1, len(offer.options), device=x.device)[None]
+        few = offer.doses[sorted({len(offer.doses) // 4, 3 * len(offer.doses) // 4})]
+        gains = [
+            torch.tensordot(directions.to(x), rough._totals(subjects, x, offer, option, dose, 0.0), 1)
+            for dose in few.split(1)
+        ]
+        gain = torch.maximum(gains[0], gains[-1])[..., 0].masked_fill_(~allowed, -torch.inf)
+        best = gain.topk(SHORTLIST // len(directions)).indices.movedim(0, 1).flatten(1).sort().values
+        repeated = torch.cat([torch.zeros_like(allowed[:, :1]), best[:, 1:] == best[:, :-1]], 1)
+        return best + 1, allowed.gather(1, best) & ~repeated
 
     def _menu(
         self, subjects: Log, offer: Offer, directions: Tensor | None, option: Tensor | None = None
@@ -178,24 +195,7 @@ class Forecaster:
         if logging.has_control:
             allowed = allowed & torch.stack(logging.arm_support(subjects)).all(0)[:, None]
         if directions is not None and option.shape[1] > SHORTLIST:
-            few = offer.doses[
-                torch.tensor([len(offer.doses) // 4, 3 * len(offer.doses) // 4]).unique()
-            ]
-            rough = self._totals(subjects, x, offer, option, few, baseline)
-            gains = (
-                torch.tensordot(directions.to(x), rough, 1)
-                .amax(-1)
-                .masked_fill(~allowed, -torch.inf)
-            )
-            best = (
-                gains.topk(SHORTLIST // len(directions))
-                .indices.movedim(0, 1)
-                .flatten(1)
-                .sort()
-                .values
-            )
-            repeated = torch.cat([torch.zeros_like(allowed[:, :1]), best[:, 1:] == best[:, :-1]], 1)
-            option, allowed = best + 1, allowed.gather(1, best) & ~repeated
+            option, allowed = self._shortlist(subjects, x, offer, directions, allowed)
         allowed = allowed[..., None]
         if logging.doses:
             columns = offer.options.to(x)[option]
