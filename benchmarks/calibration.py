@@ -68,7 +68,7 @@ def value(repeats: int, seed: int) -> pd.DataFrame:
 
 
 def gain(repeats: int, seed: int) -> pd.DataFrame:
-    """How often `evaluate()` on 1,500 fitted rows puts the whole interval above zero."""
+    """How often the whole interval lies above zero. A fit on 1,500 rows serves two repeats."""
     results = {}
     cases = (
         ("no_effect", "learned", None, repeats),
@@ -77,12 +77,14 @@ def gain(repeats: int, seed: int) -> pd.DataFrame:
     )
     for name, policy, share, count in cases:
         found = []
-        for repeat in range(seed, seed + count):
+        for repeat in range(seed, seed + count // 2):
             market = cp.datasets.make_market(name, 1500, random_state=repeat)
+            new = cp.datasets.make_market(name, 500, random_state=repeat + 10**6).log
             # The market with no effect has no cost either.
             objective = {"maximize": cp.Effect("revenue")} if name == "no_effect" else {}
-            table = ctpm(market.roles, market.log, **objective).evaluate(share=share)
-            found.append(table.lower[policy, "objective"] > 0)
+            fitted = ctpm(market.roles, market.log, **objective)
+            for rows in (None, new):
+                found.append(fitted.evaluate(rows, share=share).lower[policy, "objective"] > 0)
         results[name] = {"policy": policy, "repeats": count, "found above zero": rate(found)}
     return pd.DataFrame(results).T
 

@@ -186,17 +186,14 @@ DEVELOPMENT = {
     "mixed_additive": Surface(
         _additive(_mixed.base, _mixed.effect), _logistic(_mixed.logit), draw=_mixed.draw, n=4000
     ),
-}
-
-RESERVED = {
-    "reserved_a": Surface(
+    "bump": Surface(
         _additive(
             lambda x: 1.5 * np.sin(2.5 * x.x7) + np.hypot(x.x1, x.x4) + 0.6 * x.x2,
             lambda x: 3 * np.exp(-((x.x1 - 0.4) ** 2 + (x.x5 + 0.3) ** 2) / 1.5) - 0.5,
         ),
         _logistic(lambda x: 0.7 * np.sin(2.5 * x.x7) + 0.5 * x.x2),
     ),
-    "reserved_b": Surface(
+    "multiplicative": Surface(
         lambda x, t: (
             np.exp(
                 1 + 0.3 * x.x1 - 0.2 * x.x4 + 0.3 * x.x9 + t * (0.25 + 0.25 * np.tanh(x.x2 - x.x6))
@@ -206,8 +203,8 @@ RESERVED = {
         _CONFOUNDED,
         lambda rng, x, t, mean: rng.gamma(8, mean / 8),
     ),
-    "reserved_c": Surface(_hospital, _logistic(lambda x: _index(x, 1, 1, 0, 1) - 0.3)),
-    "reserved_d": Surface(
+    "hospital": Surface(_hospital, _logistic(lambda x: _index(x, 1, 1, 0, 1) - 0.3)),
+    "oblique_step": Surface(
         _additive(
             lambda x: np.maximum(x.x1, x.x4) + np.floor(x.x7) / 2 + np.sin(x.x2 * x.x3) + x.x11,
             lambda x: 1.5 * (x.x2 + x.x7 / 2 > x.x12) + 0.7 * np.sin(2 * x.x1) * x.x9,
@@ -216,6 +213,30 @@ RESERVED = {
         draw=lambda rng, n: _ten_columns(rng, n).join(
             _frame(correlated(rng, n, 20, 0.8)).iloc[:, 10:]
         ),
+    ),
+}
+
+RESERVED = {
+    "reserved_a": Surface(
+        _additive(
+            lambda x: np.log1p(x.x8) * x.x1 + np.abs(x.x2 - x.x3) + np.cos(x.x7),
+            lambda x: np.minimum(x.x1, x.x5) + 1.5 / (1 + x.x8) + 0.5 * x.x10,
+        ),
+        _logistic(lambda x: 0.5 * x.x1 - 0.5 * np.abs(x.x2 - x.x3) + 0.4),
+    ),
+    "reserved_b": Surface(
+        _additive(
+            lambda x: 2 * np.tanh(x.x1 + x.x2 * x.x9) + (x.x4 > 1) - 0.3 * x.x6**2,
+            lambda x: 2 * (np.abs(x.x7) < 0.8) * (1 - 0.6 * x.x10) + 0.3 * x.x3,
+        ),
+        _logistic(lambda x: 0.7 * (x.x4 > 1) + 0.5 * x.x1 - 0.6),
+    ),
+    "reserved_c": Surface(
+        _additive(
+            lambda x: np.sqrt(1 + x.x1**2 + x.x2**2) + x.x3 * np.sin(x.x7),
+            lambda x: 3 * expit(2 * x.x1) * expit(2 * x.x4 - x.x6) - 0.2 * x.x8,
+        ),
+        _logistic(lambda x: 0.6 * x.x4 + 0.3 * x.x3 * np.sin(x.x7)),
     ),
 }
 

@@ -109,8 +109,12 @@ def average(
     if best.program.terms:
         best = terms.step(best, rng, greedy=True, offered=best.program.terms)[0]
     best = pricer.pruned(best) if pricer.grammar.has("terms") else best
-    return _led_by(
-        terms.priced(fit_program(best.program, everything, rng, best.start, steps=2)), mixture
+    best = terms.priced(fit_program(best.program, everything, rng, best.start, steps=2))
+    sample = everything.sample(4_000).log
+    treated = sample[sample.treated] if sample.treated.sum() > 1 else sample
+    # With no control arm, contrasts are against the mean dose.
+    return _led_by(best, mixture).widened(
+        treated, treated.given(int(not pricer.setting.has_control))
     )
 
 

@@ -172,11 +172,15 @@ class Forecaster:
         option = torch.arange(1, len(offer.options), device=x.device)[None]
         few = offer.doses[sorted({len(offer.doses) // 4, 3 * len(offer.doses) // 4})]
         gains = [
-            torch.tensordot(directions.to(x), rough._totals(subjects, x, offer, option, dose, 0.0), 1)
+            torch.tensordot(
+                directions.to(x), rough._totals(subjects, x, offer, option, dose, 0.0), 1
+            )
             for dose in few.split(1)
         ]
         gain = torch.maximum(gains[0], gains[-1])[..., 0].masked_fill_(~allowed, -torch.inf)
-        best = gain.topk(SHORTLIST // len(directions)).indices.movedim(0, 1).flatten(1).sort().values
+        best = (
+            gain.topk(SHORTLIST // len(directions)).indices.movedim(0, 1).flatten(1).sort().values
+        )
         repeated = torch.cat([torch.zeros_like(allowed[:, :1]), best[:, 1:] == best[:, :-1]], 1)
         return best + 1, allowed.gather(1, best) & ~repeated
 

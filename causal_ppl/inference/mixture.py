@@ -13,9 +13,11 @@ from causal_ppl.inference.training import Fit
 from causal_ppl.models.families import Family
 from causal_ppl.models.operators import Add
 from causal_ppl.models.program import Program
+from causal_ppl.models.terms import is_effect
 from causal_ppl.runtime import chunks
 
 Moments = tuple[Tensor, Tensor]
+UNSEEN_FACTOR, UNSEEN_SHARE = 3.0, 0.2
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Mixture:
     best: Fit
     capped: bool = False
     chains: Chains | None = None
+    unseen: tuple[float, float] = (0.0, 1.0)  # a variance to add, and the usual one; see `widened`
 
     @property
     def centre(self) -> float:
@@ -65,6 +68,8 @@ class Mixture:
             weights = means.new_tensor(self.weights)
             mean = means[0] + weights @ (means - means[0])
             variance = weights @ (variances + (means - mean) ** 2)
+            if baseline is not None:
+                variance = variance + self.unseen[0] * (variance / self.unseen[1]).clamp(max=1)
             return (
                 (mean, variance) if self.chains is None else self._corrected(mean, variance, sides)
             )
@@ -72,6 +77,24 @@ class Mixture:
         width = max(fit.program.size for fit in self.fits)
         results = [of_chunk(rows) for rows in chunks(len(log), width)]
         return torch.cat([mean for mean, _ in results]), torch.cat([var for _, var in results])
+
+    def widened(self, log: Log, baseline: Log) -> "Mixture":
+        """Allow for effect terms too faint to have been sampled.
+
+        Where the sampled terms disagree on a typical row, the effect is only roughly resolved, and
+        more of it lies below the search's notice. The allowance is a multiple of that
+        disagreement, and at most a small part of the variation found.
+        """
+        mean, variance = self.moments(log, baseline)
+        alone = replace(self, fits=(self.best,), weights=(1.0,)).moments(log, baseline)[1]
+        with_terms = sum(
+            member.weight
+            for member in self.members
+            if any(is_effect(self.fits[member.fit].program.terms[i]) for i in member.terms)
+        )
+        disagreement = float((variance - alone).clamp(min=0).median())
+        extra = with_terms * min(UNSEEN_FACTOR * disagreement, UNSEEN_SHARE * float(mean.var()))
+        return replace(self, unseen=(extra, float(variance.median()) or 1.0))
 
     def _acting(self, fit: Fit, contrast: bool) -> tuple[Program, Tensor]:
         """Without a link the baseline's parts cancel from a contrast, and need not be computed."""
