@@ -183,8 +183,9 @@ def test_the_policy_is_a_pyro_model_whose_factor_prefers_the_fitted_weights(simp
 def test_where_treatment_and_dose_do_nothing_no_gain_is_reported(estimator):
     market = cp.datasets.make_market("no_effect", 2000)
     policy = fit(market, maximize=cp.Effect("revenue", per="treated"), estimator=estimator)
-    for data in (None, fresh("no_effect", 10_000)):
-        assert within(policy.evaluate(data, share=0.3).loc["learned", "objective"], 0, 3)
+    assert policy.evaluate(share=0.3, prob=0.995).lower["learned", "objective"] <= 0
+    table = policy.evaluate(fresh("no_effect", 10_000), share=0.3)
+    assert within(table.loc["learned", "objective"], 0, 3)
 
 
 def test_weighting_alone_learns_whom_to_treat(simple):

@@ -102,8 +102,8 @@ def test_a_model_is_untouched_by_other_fits_and_by_edits_to_its_table(make, mode
     first = make().fit(table)
     make(covariates=["spend"]).fit(NEW)
     table.loc[:, ["sales", "age"]] = 0
-    answers(first, NEW).iloc[:, 3] = 0.0
-    summary(first).iloc[:, 0] = 0.0
+    answered, summarised = answers(first, NEW), summary(first)
+    answered.iloc[:, 3] = summarised.iloc[:, 0] = 0.0
     assert_frame_equal(answers(first, NEW), answers(model, NEW), check_exact=True)
     assert_frame_equal(summary(first), summary(model), check_exact=True)
 

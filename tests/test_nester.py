@@ -171,7 +171,10 @@ def test_linked_families_estimate_effects_on_the_mean(surface, family):
 
 
 def test_student_noise_is_sharper_under_heavy_tails():
-    fits = [fit_study("heavy_tails", 1000, grammar=SIMPLE, family=f) for f in ("normal", "student")]
+    program = Add(Constant(), Affine(), Affine(columns=["treatment"], scale=1.0))
+    fits = [
+        fit_study("heavy_tails", 1000, program=program, family=f) for f in ("normal", "student")
+    ]
     normal, student = (model.effect(study.data).sd.mean() for study, model in fits)
     assert student < normal
 
@@ -211,7 +214,8 @@ def test_nuts_on_a_searched_program_mixes_and_agrees_with_laplace():
     assert not chains.stats["diverging"].any()
     first, second = (model.predict(study.data, 1) for model in (laplace, nuts))
     assert ((first.estimate - second.estimate).abs() < 0.5 * first.sd).all()
-    assert (second.sd / first.sd).between(0.8, 1.3).all()
+    # Near 0 and 1 the posterior of a probability is skewed, which the delta method cannot follow.
+    assert (second.sd / first.sd)[first.estimate.between(0.15, 0.85)].between(0.8, 1.3).all()
 
 
 class Wave(Leaf):

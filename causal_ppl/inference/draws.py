@@ -86,7 +86,7 @@ class Draws:
             sums = estimate.influence
             if cluster is not None:
                 sums = torch.bincount(cluster, sums.nan_to_num())
-            units = max(int(sums.count_nonzero()), 2)
+            units = max(int((sums.abs() > 1e-9 * sums.abs().max()).sum()), 2)
             spread = float(sums @ sums)
             unevenness = float((sums**2 / spread).square().sum()) - 1 / units if spread else 0.0
             variances.append(spread * units / (units - 1) + estimate.doubt**2)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from causal_ppl.frames.log import Inputs, Log
 from causal_ppl.inference import derivatives
@@ -58,7 +59,7 @@ class Mixture:
         width = max(derivatives.width(fit.program) for fit in self.fits)
         return torch.cat([self.mean(log[rows].inputs()) for rows in chunks(len(log), width)])
 
-    def moments(self, log: Log, baseline: Log | None = None) -> Moments:
+    def moments(self, log: Log, baseline: Log | None = None, bar: tqdm | None = None) -> Moments:
         """Each row's posterior mean and variance of the expected outcome, less the baseline's."""
 
         def of_chunk(rows: slice) -> Moments:
@@ -75,8 +76,12 @@ class Mixture:
             )
 
         width = max(fit.program.size for fit in self.fits)
-        results = [of_chunk(rows) for rows in chunks(len(log), width)]
-        return torch.cat([mean for mean, _ in results]), torch.cat([var for _, var in results])
+        mean, variance = log.weight.new_empty(2, len(log))
+        for rows in chunks(len(log), width):
+            mean[rows], variance[rows] = of_chunk(rows)
+            if bar is not None:
+                bar.update(rows.stop - rows.start)
+        return mean, variance
 
     def widened(self, log: Log, baseline: Log) -> "Mixture":
         """Allow for effect terms too faint to have been sampled.

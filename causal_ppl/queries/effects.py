@@ -118,7 +118,8 @@ class Effects(Diagnosed):
         x, inside = schema.covariates.encode(frame)
         subjects = logging.with_features(schema.subjects(x).to(self.device))
         sides = [subjects.given(*action) for action in actions]
-        mean, variance = mixture.moments(*sides)
+        with self._working("scoring") as bar:
+            mean, variance = mixture.moments(sides[0], sides[1] if len(sides) > 1 else None, bar)
         supported = (
             inside & torch.stack([logging.supports(side) for side in sides]).all(0).cpu().numpy()
         )
