@@ -18,7 +18,8 @@ from causal_ppl.models.terms import is_effect
 from causal_ppl.runtime import chunks
 
 Moments = tuple[Tensor, Tensor]
-UNSEEN_FACTOR, UNSEEN_SHARE = 3.0, 0.2
+UNSEEN_FACTOR, UNSEEN_SHARE = 3.5, 0.2
+WELL_RESOLVED = 60.0  # variance of the effects over a typical row's posterior variance
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,8 @@ class Mixture:
 
         Where the sampled terms disagree on a typical row, the effect is only roughly resolved, and
         more of it lies below the search's notice. The allowance is a multiple of that
-        disagreement, and at most a small part of the variation found.
+        disagreement, at most a small part of the variation found, and fades once that variation
+        is well resolved.
         """
         mean, variance = self.moments(log, baseline)
         alone = replace(self, fits=(self.best,), weights=(1.0,)).moments(log, baseline)[1]
@@ -98,8 +100,10 @@ class Mixture:
             if any(is_effect(self.fits[member.fit].program.terms[i]) for i in member.terms)
         )
         disagreement = float((variance - alone).clamp(min=0).median())
-        extra = with_terms * min(UNSEEN_FACTOR * disagreement, UNSEEN_SHARE * float(mean.var()))
-        return replace(self, unseen=(extra, float(variance.median()) or 1.0))
+        found, usual = float(mean.var()), float(variance.median()) or 1.0
+        rough = with_terms / (1 + (found / (WELL_RESOLVED * usual)) ** 2)
+        extra = rough * min(UNSEEN_FACTOR * disagreement, UNSEEN_SHARE * found)
+        return replace(self, unseen=(extra, usual))
 
     def _acting(self, fit: Fit, contrast: bool) -> tuple[Program, Tensor]:
         """Without a link the baseline's parts cancel from a contrast, and need not be computed."""
