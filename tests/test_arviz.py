@@ -126,3 +126,11 @@ def test_a_policys_values_are_named_draws_that_can_be_written(tmp_path):
     interval = azs.hdi(tree, prob=0.9).value.sel(policy="learned", quantity="objective").values
     assert interval[0] < row.estimate < interval[1]
     tree.to_netcdf(tmp_path / "policy.nc", engine="h5netcdf")
+
+
+def test_a_networks_laplace_draws_predict_as_well_as_the_fit():
+    study = cp.datasets.make_study("smooth", 400)
+    model = cp.NESTER(**study.roles, program="tarnet", progress=False).fit(study.data)
+    drawn = model.to_arviz(draws=400)["posterior_predictive"]["outcome"].mean(("chain", "draw"))
+    fitted = model.predict(study.data).estimate
+    assert np.abs(drawn.to_numpy() - fitted).mean() < 0.1 * study.data.outcome.std()

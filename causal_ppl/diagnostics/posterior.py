@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from causal_ppl.frames.features import Names
-from causal_ppl.frames.log import Log
+from causal_ppl.frames.log import Inputs, Log
 from causal_ppl.inference.averages import Action
+from causal_ppl.inference.derivatives import jacobian
 from causal_ppl.inference.draws import Draws
 from causal_ppl.inference.mixture import Mixture
 from causal_ppl.inference.pooling import member_program
@@ -175,6 +176,18 @@ class ProgramDraws:
                 )
         return cls(mixture, fit, export, flats)
 
+    def _values(self, group: str, inputs: Inputs) -> Tensor:
+        """The program's value under each draw; shape (draws, rows)."""
+        fit, program, flats = self.fit, self.fit.program, self.flats[group].to(inputs.x)
+        if group == "prior" or "sample_stats" in self.export.groups:
+            return torch.vmap(lambda v: program.compute(program.unpack(v), inputs), chunk_size=32)(
+                flats
+            )
+        # A Laplace fit is the posterior of the linearised program. Its draws leave a network's
+        # curved ridge, so the network itself would predict nonsense from them.
+        slopes = jacobian(program, fit.mean if fit.anchor is None else fit.anchor, inputs)
+        return program.compute(program.unpack(fit.mean), inputs) + (flats - fit.mean) @ slopes
+
     def add_effects(
         self, log: Log, actions: list[Action], baseline: Action, labels: pd.Index
     ) -> None:
@@ -184,8 +197,10 @@ class ProgramDraws:
             total = log.weight.new_zeros(self.export.count)
             for part in (log[rows] for rows in chunks(len(log), self.export.count)):
                 sides = [part.given(*side).inputs() for side in (action, baseline)]
-                flat = self.flats["posterior"]
-                total += self.mixture.under_draws(self.fit.program, flat, sides) @ part.weight
+                given, untreated = (
+                    self.mixture.family.mean(self._values("posterior", s)) for s in sides
+                )
+                total += (given - untreated) @ part.weight
             means.append(total / log.weight.sum())
         self.export.add("posterior", "program_effect", torch.stack(means, 1), treatment=labels)
 
@@ -195,13 +210,12 @@ class ProgramDraws:
         The rows stand at `places` in a table with this `index`, which labels them if it can.
         """
         labels = index[places] if index.is_unique and index.nlevels == 1 else places
-        export, program, noise = self.export, self.fit.program, self.fit.noise
+        export, noise = self.export, self.fit.noise
         likelihood = Likelihood.of(log, log.y[:, 0], self.mixture.family)
         inputs = log.inputs()
-        compute = torch.vmap(lambda v: program.compute(program.unpack(v), inputs), chunk_size=32)
         export.add("observed_data", "outcome", log.y[:, 0], row=labels)
-        for group, flat in self.flats.items():
-            values = compute(flat.to(inputs.x))
+        for group in self.flats:
+            values = self._values(group, inputs)
             if group == "posterior":
                 self._add_log_likelihood(likelihood, values, labels)
             if log.cluster is not None:

@@ -136,7 +136,7 @@ class Mixture:
             return self.family.scale * _difference(values)
         return _difference([self.family.mean(value) for value in values])
 
-    def under_draws(self, program: Program, draws: Tensor, sides: list[Inputs]) -> Tensor:
+    def _under_draws(self, program: Program, draws: Tensor, sides: list[Inputs]) -> Tensor:
         """The mean, or contrast, under each parameter vector; shaped (draws, rows)."""
 
         def one(flat: Tensor) -> Tensor:
@@ -148,7 +148,7 @@ class Mixture:
     def _corrected(self, mean: Tensor, variance: Tensor, sides: list[Inputs]) -> Moments:
         """Carry what NUTS changes in the best program over to the average of all programs."""
         assert self.chains is not None
-        sampled = self.under_draws(self.best.program, self.chains.draws.flatten(0, 1), sides)
+        sampled = self._under_draws(self.best.program, self.chains.draws.flatten(0, 1), sides)
         laplace_mean, laplace_variance = self._laplace(self.best, sides)
         beyond = (variance - laplace_variance).clamp(min=0)
         return mean + sampled.mean(0) - laplace_mean, beyond + sampled.var(0)

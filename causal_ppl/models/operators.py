@@ -7,12 +7,8 @@ import torch
 from torch import Tensor
 
 from causal_ppl.frames.log import Inputs
-from causal_ppl.models.primitive import Params, Primitive, Prior, View, number, total
+from causal_ppl.models.primitive import Params, Primitive, Prior, View, bracketed, number, total
 from causal_ppl.models.readable import Constant, Treated
-
-
-def _bracket(text: str) -> str:
-    return f"({text})" if " " in text else text
 
 
 class Add(Primitive):
@@ -52,7 +48,7 @@ class Multiply(Primitive):
             return right.describe(view, scale * float(view.values[left]["weight"]))
         if isinstance(left, Treated) and view.treated is not None:
             return right.describe(view, scale) if view.treated else "0"
-        return f"{_bracket(left.describe(view, 1.0))} * {_bracket(right.describe(view, scale))}"
+        return f"{bracketed(left.describe(view, 1.0))} * {bracketed(right.describe(view, scale))}"
 
 
 class Divide(Primitive):
@@ -63,7 +59,7 @@ class Divide(Primitive):
 
     def describe(self, view: View, scale: float) -> str:
         top, bottom = self.operands[0].describe(view, scale), self.operands[1].describe(view, 1.0)
-        return f"{_bracket(top)} / (0.1 + softplus({bottom}))"
+        return f"{bracketed(top)} / (0.1 + softplus({bottom}))"
 
 
 class IfThenElse(Primitive):

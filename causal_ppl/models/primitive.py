@@ -52,6 +52,10 @@ def number(value: float | Tensor) -> str:
     return f"{float(f'{float(value):.3g}') + 0.0:g}"
 
 
+def bracketed(text: str) -> str:
+    return f"({text})" if " " in text else text
+
+
 def total(parts: list[str]) -> str:
     return " + ".join(part for part in parts if part != "0").replace("+ -", "- ") or "0"
 

@@ -7,7 +7,17 @@ from torch import Tensor
 
 from causal_ppl.frames.features import DOSE, TREATED
 from causal_ppl.frames.log import Inputs
-from causal_ppl.models.primitive import Leaf, Linear, Params, Primitive, Prior, View, number, total
+from causal_ppl.models.primitive import (
+    Leaf,
+    Linear,
+    Params,
+    Primitive,
+    Prior,
+    View,
+    bracketed,
+    number,
+    total,
+)
 
 
 class Constant(Linear):
@@ -93,10 +103,10 @@ class Affine(Leaf, Linear):
                 adjusts = True
             elif feature.kind == "flag":
                 constant -= weight * feature.center
-                name = f"({feature.name})" if " " in feature.name else feature.name
+                name = bracketed(feature.name)
                 slopes.append((abs(weight) / 2, f"{number(scale * weight)} * {name}"))
             else:
-                name = f"({feature.offset_text(0)})" if feature.center else feature.name
+                name = bracketed(feature.offset_text(0))
                 slopes.append((abs(weight), f"{number(scale * weight / feature.scale)} * {name}"))
         slopes.sort(reverse=True)
         shown = [text for _, text in slopes]

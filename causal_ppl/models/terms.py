@@ -8,7 +8,7 @@ from torch import Tensor
 
 from causal_ppl.frames.features import DOSE, TREATED, Names
 from causal_ppl.frames.log import Inputs
-from causal_ppl.models.primitive import Linear, Params, Prior, View, number
+from causal_ppl.models.primitive import Linear, Params, Prior, View, bracketed, number
 
 LINE, RISE, FALL, ABOVE, BELOW = range(5)
 MIRROR = {LINE: LINE, RISE: FALL, FALL: RISE, ABOVE: BELOW, BELOW: ABOVE}
@@ -32,7 +32,7 @@ class Factor(NamedTuple):
         if self.kind == FALL:
             return f"max({feature.value_text(self.knot)} - {feature.name}, 0)"
         offset = feature.offset_text(self.knot)
-        return f"max({offset}, 0)" if self.kind == RISE else f"({offset})"
+        return f"max({offset}, 0)" if self.kind == RISE else bracketed(offset)
 
 
 Term = tuple[Factor, ...]
