@@ -41,9 +41,9 @@ def equation_22(train: pd.DataFrame, test: pd.DataFrame) -> dict:
     y, treated = torch.tensor(train.y.to_numpy()), torch.tensor(train.treated.to_numpy())
     for _ in range(300):
         weight = weights(train)
-        means = [weight[side] @ y[side] / weight[side].sum() for side in (treated, ~treated)]
         adam.zero_grad()
-        (means[1] - means[0]).backward()
+        # One partition function over both cohorts; the propensity is one half.
+        (-(weight @ y.where(treated, -y)) / weight.sum()).backward()
         adam.step()
     score = weights(test).detach().numpy()
     arms = test[score > np.quantile(score, 1 - TOP)].groupby("treated").y
