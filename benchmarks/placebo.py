@@ -41,12 +41,13 @@ def equation_22(train: pd.DataFrame, test: pd.DataFrame) -> dict:
     y, treated = torch.tensor(train.y.to_numpy()), torch.tensor(train.treated.to_numpy())
     for _ in range(300):
         weight = weights(train)
+        means = [weight[side] @ y[side] / weight[side].sum() for side in (treated, ~treated)]
         adam.zero_grad()
-        # One partition function over both cohorts; the propensity is one half.
-        (-(weight @ y.where(treated, -y)) / weight.sum()).backward()
+        (means[1] - means[0]).backward()
         adam.step()
-    score = weights(test).detach().numpy()
-    arms = test[score > np.quantile(score, 1 - TOP)].groupby("treated").y
+    # Weights are normalised within each cohort, so each is ranked by itself.
+    score = pd.Series(weights(test).detach().numpy())
+    arms = test[score.groupby(test.treated).rank(pct=True) > 1 - TOP].groupby("treated").y
     return {"estimate": arms.mean().diff().iloc[1], "sd": np.sqrt((arms.sem() ** 2).sum())}
 
 
