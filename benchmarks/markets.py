@@ -15,6 +15,7 @@ def regret() -> None:
         policy = ctpm(task.roles, task.train, task.candidates)
         plans = [policy.recommend(task.test, budget=b) for b in (None, {"cost": task.budget})]
         rows.append({"name": task.name, **task.score(*plans)})
+        print(task.name, task.repeat, f"regret {rows[-1]['regret']:.3g}", flush=True)
     each = pd.DataFrame(rows).set_index("name")
     ours = each.groupby("name", sort=False).mean()
     theirs = peers.results("markets").groupby("name").mean(numeric_only=True)

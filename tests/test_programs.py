@@ -183,3 +183,10 @@ def test_propensity_models_sample_their_choices():
         draws = Predictive(model, num_samples=50)(x)[site]
         assert draws.shape == (50, 6)
         assert set(draws.unique().tolist()) == set(range(count))
+
+
+def test_curvature_that_rounding_made_indefinite_still_factorises():
+    curvature = 1e8 * torch.tensor([[1.0, 1.00005], [1.00005, 1.0]], dtype=torch.float64)
+    factor = derivatives.factorised(curvature, torch.ones(2, dtype=torch.float64))
+    torch.testing.assert_close(factor @ factor.T, curvature + torch.eye(2))
+    assert curvature[0, 0] == pytest.approx(1e8, rel=1e-3)

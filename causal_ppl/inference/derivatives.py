@@ -93,6 +93,19 @@ def normal_equations(
     return slope.double(), curvature
 
 
+def factorised(curvature: Tensor, precision: Tensor) -> Tensor:
+    """The Cholesky factor of curvature plus prior, raising the curvature's diagonal if need be.
+
+    With many collinear columns and almost no noise, rounding can outweigh the usual margin.
+    """
+    for boost in (1e-4, 1e-3, 1e-2):
+        factor, failed = torch.linalg.cholesky_ex(curvature + precision.diag())
+        if not failed:
+            return factor
+        curvature.diagonal().mul_(1 + boost)
+    return torch.linalg.cholesky(curvature + precision.diag())
+
+
 def _gram(block: Tensor) -> Tensor:
     """`block @ block.T`, skipping most of the half that symmetry gives."""
     size, step = len(block), 96

@@ -48,9 +48,9 @@ def pool(
 
     value = derivatives.values(program, flat, likelihood)
     slope, curvature = derivatives.expansion(program, flat, likelihood, value, anchor.noise)
-    joint, target = curvature + precision.diag(), slope + curvature @ flat
-    matrix, vector, base, response = marginalise(joint, target, kept)
-    factor = torch.linalg.cholesky(joint[:kept, :kept])
+    whole = derivatives.factorised(curvature, precision)
+    target, factor = slope + curvature @ flat, whole[:kept, :kept]
+    matrix, vector, base, response = marginalise(whole, target, kept)
     training_loss = -float(likelihood.log_prob(value, anchor.noise))
     bare = (
         training_loss

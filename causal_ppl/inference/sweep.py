@@ -12,17 +12,16 @@ MAX_TERMS = 100
 NOISE_SURCHARGE = 10.0
 
 
-def marginalise(matrix: Tensor, vector: Tensor, kept: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Integrate the first `kept` weights out of the Gaussian `exp(vector·w - w·matrix·w / 2)`.
+def marginalise(factor: Tensor, vector: Tensor, kept: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Integrate the first `kept` weights out of `exp(vector·w - w·A·w / 2)`, given A's factor.
 
     Returns the matrix and vector of the rest, and the first weights' conditional mean as
     `base - response @ rest`.
     """
-    factor = torch.linalg.cholesky(matrix[:kept, :kept])
-    cross = matrix[:kept, kept:]
-    solved = torch.cholesky_solve(torch.column_stack([vector[:kept], cross]), factor)
-    base, response = solved[:, 0], solved[:, 1:]
-    return matrix[kept:, kept:] - cross.T @ response, vector[kept:] - base @ cross, base, response
+    first, cross, rest = factor[:kept, :kept], factor[kept:, :kept], factor[kept:, kept:]
+    whitened = torch.linalg.solve_triangular(first, vector[:kept, None], upper=False)
+    solved = torch.linalg.solve_triangular(first.T, torch.cat([whitened, cross.T], 1), upper=True)
+    return rest @ rest.T, vector[kept:] - cross @ whitened[:, 0], solved[:, 0], solved[:, 1:]
 
 
 class Sweep:

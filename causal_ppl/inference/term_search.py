@@ -93,8 +93,8 @@ class TermSearch:
         batches = likelihood.batches(program.size)
         blocks = [(rows, derivatives.jacobian(program, flat, inputs)) for rows, inputs in batches]
         slope, curvature = derivatives.normal_equations(blocks, likelihood, value, fit.noise)
-        joint, target = curvature + precision.diag(), slope + curvature @ flat
-        matrix, vector, base, response = marginalise(joint, target, kept)
+        factor = derivatives.factorised(curvature, precision)
+        matrix, vector, base, response = marginalise(factor, slope + curvature @ flat, kept)
         prior = TermPrior(terms, self.screen.knots)
         sweep = Sweep(matrix, vector, precision[kept:].cpu().numpy(), prior, self.cost_scale)
         for position, term in enumerate(terms):

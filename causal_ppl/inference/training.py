@@ -98,8 +98,8 @@ def fit_program(
     for step in range(steps):
         slope, curvature, pull, stiffness = problem.expand(mean, value, noise)
         anchor = None if linear else mean
+        factor = derivatives.factorised(curvature, precision)
         curvature.diagonal().add_(precision)
-        factor = torch.linalg.cholesky(curvature)
         slope = slope + pull - precision * mean
         training_loss = -float(likelihood.log_prob(value, noise))
         energy = training_loss + problem.restraint(mean, precision)
