@@ -65,6 +65,12 @@ class Fitted:
     extra: Any = None  # the estimator's own part
     summaries: dict[Any, Any] = field(default_factory=dict)
 
+    def probe(self) -> torch.Tensor:
+        """Predictions for made-up subjects. They show whether a loaded model computes as it did."""
+        x = torch.arange(8.0 * len(self.schema.covariates.features)).sin().reshape(8, -1)
+        subjects = self.models.logging.with_features(self.schema.subjects(x).given(1, 0.3))
+        return self.models.predict(subjects)
+
 
 @dataclass(frozen=True)
 class State:
@@ -281,4 +287,4 @@ class Estimator(BaseEstimator):
         # A user's subclass is saved as the estimator that it extends.
         kind: Any = next(c for c in type(self).__mro__ if c.__module__.startswith("causal_ppl."))
         settings = {name: getattr(self, name) for name in kind._get_param_names()}
-        storage.write((kind.__name__, settings | {"device": "cpu"}, fitted), path)
+        storage.write((kind.__name__, settings | {"device": "cpu"}, fitted, fitted.probe()), path)

@@ -2,6 +2,8 @@
 
 import os
 
+import torch
+
 from causal_ppl import storage
 from causal_ppl.base import Fitted, State
 from causal_ppl.ctpm import CTPM
@@ -45,15 +47,18 @@ def load(path: str | os.PathLike) -> NESTER | CTPM:
     """
 
     def build(content: tuple) -> NESTER | CTPM:
-        name, settings, fitted = content
+        name, settings, fitted, probe = content
         model = {"NESTER": NESTER, "CTPM": CTPM}[name](**settings)
-        for mixture in fitted.models.outcomes:
-            for fit in (*mixture.fits, mixture.best):
-                if (
-                    fit.covariance.shape != (fit.program.size,) * 2
-                    or len(fit.mean) != fit.program.size
-                ):
-                    raise ValueError("a program does not match its parameters")
+        fits = [fit for mixture in fitted.models.outcomes for fit in (*mixture.fits, mixture.best)]
+        sized = all(
+            fit.covariance.shape == (fit.program.size, len(fit.mean)) == fit.covariance.T.shape
+            for fit in fits
+        )
+        if not sized or not torch.allclose(fitted.probe(), probe, rtol=1e-5):
+            raise storage.ModelFileError(
+                f"The model in {path} no longer computes what it did when it was saved. If it uses "
+                "a primitive of your own, define that class as it was, and no other of that name."
+            )
         model._state = State(fitted)
         return model
 

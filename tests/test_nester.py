@@ -218,7 +218,7 @@ def test_nuts_on_a_searched_program_mixes_and_agrees_with_laplace():
     assert (second.sd / first.sd)[first.estimate.between(0.15, 0.85)].between(0.8, 1.3).all()
 
 
-class Wave(Leaf):
+class Ripple(Leaf):
     def priors(self):
         return {"rate": Prior((len(self.columns),), 3.0, start=4.0), "height": Prior(start=0.1)}
 
@@ -230,9 +230,9 @@ def test_a_users_primitive_is_searched_printed_and_gets_a_posterior():
     data = people(800)
     truth = 3 * np.sin(4.3 * (data.bmi - data.bmi.mean()) / data.bmi.std())
     data["pressure"] = data.drug * truth + np.random.default_rng(0).normal(size=800)
-    model = fit(data, grammar=SIMPLE.adding(Wave(columns=["bmi"])))
+    model = fit(data, grammar=SIMPLE.adding(Ripple(columns=["bmi"])))
     effect = model.effect(data)
-    assert "wave(bmi)" in model.program_.effect
+    assert "ripple(bmi)" in model.program_.effect
     assert np.sqrt(np.mean((effect.estimate - truth) ** 2)) < 0.3
     assert effect.sd.between(0.01, 1).all()
 

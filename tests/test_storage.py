@@ -285,3 +285,9 @@ def test_files_of_every_released_format_still_give_their_results(name):
     for key, columns in expected.items():
         table = results[key].reset_index()[list(columns)]
         assert_frame_equal(table, pd.DataFrame(columns), check_dtype=False, rtol=1e-4, atol=1e-5)
+
+
+def test_a_primitive_that_was_redefined_is_refused(saved, monkeypatch):
+    monkeypatch.setattr(Wave, "compute", lambda self, params, inputs: inputs.x[..., 0])
+    with pytest.raises(storage.ModelFileError, match="no longer computes"):
+        cp.load(saved["nester"][1])
