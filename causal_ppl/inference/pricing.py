@@ -12,8 +12,10 @@ from causal_ppl.inference.search import Priced
 from causal_ppl.inference.term_search import TermSearch, term_weights, with_terms
 from causal_ppl.inference.training import STEPS, Fit, Start, fit_program, sparsity_cost
 from causal_ppl.models.grammar import Grammar, Setting
-from causal_ppl.models.operators import Add
+from causal_ppl.models.operators import Add, IfThenElse, Multiply
+from causal_ppl.models.primitive import Primitive
 from causal_ppl.models.program import Program
+from causal_ppl.models.readable import Treated
 from causal_ppl.models.terms import Term
 
 ROW_GAIN = 4.0  # nats
@@ -122,17 +124,28 @@ class Pricer:
 
     def pruned(self, fit: Fit) -> Fit:
         """Drop each part of the effect that does not pay, so that "no effect" can win."""
-        weights = term_weights(fit)
-        for node in fit.program.skeleton.addends:
+        # Parts that mix baseline and effect go first, since they can hide behind a constant.
+        for node in reversed(fit.program.skeleton.addends):
             rest = [other for other in fit.program.skeleton.addends if other is not node]
-            if node.reads_action and rest:
-                program, start = with_terms(fit, weights, skeleton=Program(Add(*rest)))
-                trial = self.terms.priced(
-                    fit_program(program, self.terms.likelihood, self.rng, start, 4)
-                )
-                if trial.score < fit.score + self.windfall(fit, trial):
-                    fit, weights = trial, term_weights(trial)
+            if not node.reads_action or not rest:
+                continue
+            untreated = Program(node).rewritten(_as_if_untreated)
+            keeps_baseline = untreated.size and not untreated.root.reads_action
+            skeleton = Program(Add(*rest, untreated.root) if keeps_baseline else Add(*rest))
+            program, start = with_terms(fit, term_weights(fit), skeleton=skeleton)
+            steps = 15 if keeps_baseline else 4
+            trial = self.terms.priced(
+                fit_program(program, self.terms.likelihood, self.rng, start, steps)
+            )
+            if trial.score < fit.score + self.windfall(fit, trial):
+                fit = trial
         return fit
+
+
+def _as_if_untreated(node: Primitive) -> Primitive:
+    if isinstance(node, Multiply | IfThenElse) and isinstance(node.operands[0], Treated):
+        return Add(*node.operands[2:])
+    return node
 
 
 def shape_of(program: Program) -> tuple:
