@@ -16,7 +16,8 @@ from causal_ppl.frames.schema import Roles, Schema
 from causal_ppl.frames.table import as_names, listing, plain, require_choice
 from causal_ppl.frames.treatments import read_dose
 from causal_ppl.inference.nuisance import Learner
-from causal_ppl.inference.strategy import Procedure, calibration
+from causal_ppl.inference.procedure import Procedure
+from causal_ppl.inference.spending import calibration
 from causal_ppl.inference.synthesis import Recipe
 from causal_ppl.models.doses import DOSE_LIKELIHOODS
 from causal_ppl.models.families import choose_family

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from causal_ppl.frames.log import Log
-from causal_ppl.inference.averages import Action, target_tilt
+from causal_ppl.frames.treatments import Action
+from causal_ppl.inference.averages import target_tilt
 from causal_ppl.inference.decider import Plan
 from causal_ppl.inference.draws import Draws, Estimate
 from causal_ppl.inference.evaluation import Assignment, Evaluator

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from causal_ppl.frames.features import Names
 from causal_ppl.frames.log import Inputs, Log
-from causal_ppl.inference.averages import Action
+from causal_ppl.frames.treatments import Action
 from causal_ppl.inference.derivatives import jacobian
 from causal_ppl.inference.draws import Draws
 from causal_ppl.inference.mixture import Mixture

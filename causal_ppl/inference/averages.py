@@ -8,12 +8,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from causal_ppl.frames.treatments import Action
 from causal_ppl.inference.draws import Draws, Estimate
 from causal_ppl.inference.nuisance import Nuisance, Scores
 from causal_ppl.runtime import warn
 
 TARGETS = ("all", "treated", "control", "overlap")
-Action = tuple[int, float]  # option and dose
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from pyro.infer import Trace_ELBO
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from causal_ppl.inference.choices import Adam, clearly_positive, first_values
 from causal_ppl.inference.decider import Decider
+from causal_ppl.inference.descent import Adam, clearly_positive, first_values
 from causal_ppl.inference.menu import Menu, Offer
 from causal_ppl.inference.nuisance import Nuisance
 from causal_ppl.models.policy import Choice

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from causal_ppl.models.doses import DOSE_LIKELIHOODS
-from causal_ppl.models.primitive import Params, Prior
+from causal_ppl.models.primitive import Params, Prior, register
 from causal_ppl.models.propensity import PriorModule
 
 EMBEDDING = 16
@@ -40,9 +40,7 @@ class PolicyFactor(PriorModule):
     decides_whom: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        own = cls.__module__.startswith("causal_ppl.")
-        cls.key = cls.__name__ if own else f"user.{cls.__name__}"
-        PolicyFactor.registry[cls.key] = cls
+        register(cls, PolicyFactor.registry)
 
     def __init__(self, **settings: Any) -> None:
         super().__init__()

@@ -60,6 +60,13 @@ def total(parts: list[str]) -> str:
     return " + ".join(part for part in parts if part != "0").replace("+ -", "- ") or "0"
 
 
+def register(kind: Any, registry: dict[str, Any]) -> None:
+    """Enter a class under the key by which saved models name it."""
+    own = kind.__module__.startswith("causal_ppl.")
+    kind.key = kind.__name__ if own else f"user.{kind.__name__}"
+    registry[kind.key] = kind
+
+
 class Primitive(PyroModule):
     """One node of a program. It holds no fitted values, and is never changed once built.
 
@@ -73,9 +80,7 @@ class Primitive(PyroModule):
     cost: ClassVar[float] = 1.0  # minus the log prior of using it, in nats
 
     def __init_subclass__(cls) -> None:
-        own = cls.__module__.startswith("causal_ppl.")
-        cls.key = cls.__name__ if own else f"user.{cls.__name__}"
-        Primitive.registry[cls.key] = cls
+        register(cls, Primitive.registry)
 
     def __init__(self, *operands: "Primitive", **settings: Any) -> None:
         super().__init__()

@@ -25,7 +25,8 @@ from causal_ppl.inference.draws import Draws
 from causal_ppl.inference.evaluation import Assignment, Evaluator, shuffled
 from causal_ppl.inference.menu import Offer
 from causal_ppl.inference.nuisance import Nuisance
-from causal_ppl.inference.strategy import PolicyModel, Strategy
+from causal_ppl.inference.policy_model import PolicyModel
+from causal_ppl.inference.strategy import Strategy
 from causal_ppl.models.objective import Goal
 from causal_ppl.queries.checks import Diagnosed
 
