@@ -132,6 +132,34 @@ def test_with_no_effect_the_best_program_seldom_has_one_and_intervals_stay_open(
     assert sum(found) <= 2
 
 
+def test_a_few_large_purchases_do_not_pass_for_an_effect():
+    studies = (cp.datasets.make_study("spend_no_effect", 4000, random_state=s) for s in range(8))
+    models = (cp.NESTER(**study.roles, progress=False).fit(study.data) for study in studies)
+    assert sum(model.program_.has_effect for model in models) <= 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "printed"),
+    [
+        (lambda u, v: 5.0 * (u + v > 0.3), "sigmoid("),
+        (lambda u, v: 5 * np.exp(-(u**2 + v**2)), "kernel("),
+    ],
+)
+def test_an_effect_along_no_axis_is_found_and_named(shape, printed):
+    data = people(2000)
+    truth = shape((data.age - 50) / 17, (data.bmi - 26) / 4)
+    data["pressure"] += data.drug * (truth - data.truth)
+    model = fit(data, grammar=Grammar(without=("subset",)))
+    assert printed in model.program_.effect
+    assert np.sqrt(np.mean((model.effect(data).estimate - truth) ** 2)) < 0.25 * truth.std()
+
+
+def test_restarted_chains_leave_no_ruled_out_program_in_the_average():
+    programs = fit_study("interactions")[1].programs_
+    scores = programs.loss + programs.structural_cost
+    assert scores.max() - scores.min() < 100
+
+
 def test_average_effect_intervals_cover():
     covered = []
     for seed in range(30):

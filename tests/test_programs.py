@@ -11,6 +11,7 @@ from pyro import poutine
 from pyro.infer import Predictive
 from scipy import stats
 
+from causal_ppl.frames.features import TREATED
 from causal_ppl.inference import derivatives
 from causal_ppl.inference.training import Start, fit_program
 from causal_ppl.models import (
@@ -24,6 +25,7 @@ from causal_ppl.models import (
     Exp,
     IfThenElse,
     Inputs,
+    Kernel,
     Multiply,
     OutcomeModel,
     Program,
@@ -34,6 +36,7 @@ from causal_ppl.models import (
 )
 from causal_ppl.models.families import FAMILIES, Noise, choose_family
 from causal_ppl.models.likelihood import log_joint
+from causal_ppl.models.primitive import Positions
 from causal_ppl.models.terms import ABOVE, FALL, IF_TREATED, LINE, Factor, Terms
 
 X = range(3)
@@ -44,7 +47,8 @@ def every_primitive():
     shared = Affine(columns=X)
     gate = IfThenElse(Subset(columns=X), Exp(shared), Divide(shared, Subset(shared, columns=X)))
     rest = Subtract(Transform(columns=X), Multiply(Treated(), Affine(columns=X)))
-    return Program(Add(Constant(), gate, rest, shared, Terms(terms=TERMS)))
+    smooth = Kernel(columns=Positions((0, 2, TREATED)))
+    return Program(Add(Constant(), gate, rest, shared, smooth, Terms(terms=TERMS)))
 
 
 def random_point(program):
@@ -75,6 +79,13 @@ def test_division_and_exp_cannot_blow_up():
     huge = torch.tensor([-1e6, 0.0, 1e6])
     assert Divide().compute({}, None, torch.ones(3), huge).abs().max() <= 10 + 1e-5
     assert Exp().compute({"rate": torch.tensor(2.0)}, None, huge).isfinite().all()
+
+
+def test_a_kernels_prior_covariance_is_near_the_squared_exponential():
+    program = Program(Kernel(columns=range(2)))
+    x = torch.tensor([[0.0, 0], [0.5, 0], [0, 1], [1, -1], [0.7, 0.7]], dtype=torch.float64)
+    waves = derivatives.jacobian(program, torch.ones(program.size), Inputs(x, 0 * x))[2:]
+    np.testing.assert_allclose(waves.T @ waves[:, 0], (-x.square().sum(1) / 2).exp(), atol=0.1)
 
 
 def test_a_node_used_twice_has_one_set_of_parameters():

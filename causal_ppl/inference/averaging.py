@@ -4,10 +4,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from causal_ppl.inference.mixture import Mixture
 from causal_ppl.inference.pooling import Member, pool
 from causal_ppl.inference.pricing import Pricer
+from causal_ppl.inference.pruning import pruned
 from causal_ppl.inference.term_search import TermSearch
 from causal_ppl.inference.training import STEPS, Fit, fit_program
 from causal_ppl.models.families import Family
@@ -33,16 +35,17 @@ def single(fit: Fit, family: Family) -> Mixture:
 
 def run_chain(terms: TermSearch, fit: Fit, restart: bool, rounds: int, seed: int) -> Chain:
     """Sample sets of terms; on a restart, from half of the terms and from new networks."""
-    rng = np.random.default_rng(seed)
-    rounds = min(rounds, 2 + len(fit.program.terms) // 2)
+    rng, known = np.random.default_rng(seed), fit.program.terms
+    rounds = min(rounds, 2 + len(known) // 2)
     if restart:
-        half = [term for term in fit.program.terms if rng.random() < 0.5]
+        half = [term for term in known if rng.random() < 0.5]
         start, steps = (None, STEPS) if fit.program.has_many_modes else (fit.start, 2)
         fit = fit_program(fit.program.skeleton, terms.likelihood, rng, start, steps)
         fit = terms.step(fit, rng, greedy=True, offered=half)[0] if half else terms.priced(fit)
     best, sets = fit, []
     for step in range(rounds):
-        fit, sampled = terms.step(fit, rng, greedy=False)
+        # Once other terms have had their chance, the lost ones may come back, if still needed.
+        fit, sampled = terms.step(fit, rng, False, also=known if restart and step == 1 else ())
         best = min(best, fit, key=lambda option: option.score)
         sets += sampled if step >= min(BURN_IN, rounds // 3) else []
     return Chain(best, fit, sets)
@@ -94,21 +97,21 @@ def average(
         groups = [[chain] for chain in run] if fit.program.has_many_modes else [run]
         for group in groups:
             sets, share = [terms for chain in group for terms in chain.sets], weight / len(groups)
-            anchor = group[0].last
+            anchor = _common_anchor([chain.last for chain in group])
             if everything is not terms.likelihood:
                 anchor = fit_program(anchor.program, everything, rng, anchor.start, steps=2)
             pooled, own = pool(anchor, sets, everything, terms)
             members += [replace(m, fit=len(fits), weight=share * m.weight) for m in own]
             fits.append(pooled)
             shares.append(share)
-    members.sort(key=lambda member: member.loss + member.cost)
+    members.sort(key=lambda member: member.score)
     best = min((chain.best for run in runs for chain in run), key=lambda fit: fit.score)
     mixture = Mixture(everything.family, tuple(fits), tuple(shares), tuple(members), best)
     if effort != "full":
         return mixture
     if best.program.terms:
         best = terms.step(best, rng, greedy=True, offered=best.program.terms)[0]
-    best = pricer.pruned(best) if pricer.grammar.has("terms") else best
+    best = pruned(best, terms, rng) if pricer.grammar.has("terms") else best
     best = terms.priced(fit_program(best.program, everything, rng, best.start, steps=2))
     sample = everything.sample(4_000).log
     treated = sample[sample.treated] if sample.treated.sum() > 1 else sample
@@ -116,6 +119,14 @@ def average(
     return _led_by(best, mixture).widened(
         treated, treated.given(int(not pricer.setting.has_control))
     )
+
+
+def _common_anchor(fits: list[Fit]) -> Fit:
+    """The best fit, with each skeleton weight as free as any of the chains needed it to be."""
+    best = min(fits, key=lambda fit: fit.score)
+    kept = best.program.skeleton.size
+    loosest = torch.stack([fit.precision[:kept] for fit in fits]).amin(0)
+    return replace(best, precision=torch.cat([loosest, best.precision[kept:]]))
 
 
 def _led_by(best: Fit, mixture: Mixture) -> Mixture:

@@ -18,8 +18,8 @@ from causal_ppl.models.terms import is_effect
 from causal_ppl.runtime import chunks
 
 Moments = tuple[Tensor, Tensor]
-UNSEEN_FACTOR, UNSEEN_SHARE = 3.5, 0.2
-WELL_RESOLVED = 60.0  # variance of the effects over a typical row's posterior variance
+# Multiples of a typical row's variance, and of the part of it that is disagreement on terms.
+UNSEEN_ALWAYS, UNSEEN_WITH_TERMS = 0.35, 1.2
 
 
 @dataclass(frozen=True)
@@ -85,12 +85,10 @@ class Mixture:
         return mean, variance
 
     def widened(self, log: Log, baseline: Log) -> "Mixture":
-        """Allow for effect terms too faint to have been sampled.
+        """Allow for parts of the effect that are too faint to have been sampled.
 
-        Where the sampled terms disagree on a typical row, the effect is only roughly resolved, and
-        more of it lies below the search's notice. The allowance is a multiple of that
-        disagreement, at most a small part of the variation found, and fades once that variation
-        is well resolved.
+        The more roughly an effect is resolved, the more of it lies below the search's notice. The
+        allowance fades where the effect shows no variation at all.
         """
         mean, variance = self.moments(log, baseline)
         alone = replace(self, fits=(self.best,), weights=(1.0,)).moments(log, baseline)[1]
@@ -101,8 +99,8 @@ class Mixture:
         )
         disagreement = float((variance - alone).clamp(min=0).median())
         found, usual = float(mean.var()), float(variance.median()) or 1.0
-        rough = with_terms / (1 + (found / (WELL_RESOLVED * usual)) ** 2)
-        extra = rough * min(UNSEEN_FACTOR * disagreement, UNSEEN_SHARE * found)
+        extra = UNSEEN_ALWAYS * usual + UNSEEN_WITH_TERMS * with_terms * disagreement
+        extra *= found / (found + 2 * usual)
         return replace(self, unseen=(extra, usual))
 
     def _acting(self, fit: Fit, contrast: bool) -> tuple[Program, Tensor]:

@@ -18,6 +18,8 @@ from causal_ppl.models.operators import Add
 from causal_ppl.models.program import Program
 from causal_ppl.models.terms import Term
 
+STRAY, STRAY_PER_TERM = 20.0, 3.0  # nats behind the best set
+
 
 @dataclass(frozen=True)
 class Member:
@@ -29,6 +31,10 @@ class Member:
     loss: float
     cost: float
     weight: float
+
+    @property
+    def score(self) -> float:
+        return self.loss + self.cost
 
 
 def pool(
@@ -62,20 +68,29 @@ def pool(
         )
     )
 
-    mean, second, members = torch.zeros_like(vector), torch.zeros_like(matrix), []
-    for terms, count in counts.items():
-        index, share = torch.tensor(terms, dtype=torch.long, device=flat.device), count / len(sets)
+    def solved(terms: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+        """Where these terms are, their curvature's factor, and their weights."""
+        index = torch.tensor(terms, dtype=torch.long, device=flat.device)
         root = torch.linalg.cholesky(matrix[index[:, None], index])
-        spread = torch.cholesky_inverse(root)
-        solved = spread @ vector[index]
-        mean[index] += share * solved
-        second[index[:, None], index] += share * (spread + solved.outer(solved))
-        gain = (solved @ vector[index] + precision[kept + index].log().sum()) / 2
+        return index, root, torch.cholesky_solve(vector[index, None], root)[:, 0]
+
+    members = []
+    for terms, count in counts.items():
+        index, root, own = solved(terms)
+        gain = (own @ vector[index] + precision[kept + index].log().sum()) / 2
         loss = bare - float(gain - root.diagonal().log().sum())
         cost = sum(node.cost for node in skeleton.nodes)
         cost += cost_of([program.terms[i] for i in terms], search.screen.knots)
-        own = torch.cat([base - response[:, index] @ solved, solved])
-        members.append(Member(0, terms, own, loss, search.cost_scale * cost, share))
+        own = torch.cat([base - response[:, index] @ own, own])
+        members.append(Member(0, terms, own, loss, search.cost_scale * cost, count))
+
+    members = _without_strays(members)
+    mean, second = torch.zeros_like(vector), torch.zeros_like(matrix)
+    for member in members:
+        index, root, own = solved(member.terms)
+        mean[index] += member.weight * own
+        spread = torch.cholesky_inverse(root) + own.outer(own)
+        second[index[:, None], index] += member.weight * spread
 
     lift = torch.cat([-response, torch.eye(len(mean)).to(mean)])
     covariance = lift @ (second - mean.outer(mean)) @ lift.T
@@ -90,6 +105,15 @@ def pool(
     return fit, [
         replace(m, mean=torch.cat([m.mean[:kept] + shift, m.mean[kept:]])) for m in members
     ]
+
+
+def _without_strays(members: list[Member]) -> list[Member]:
+    """A restarted chain passes through sets that the rows rule out. The rest share the weight."""
+    best = min(members, key=lambda member: member.score)
+    limit = best.score + STRAY + STRAY_PER_TERM * len(best.terms)
+    kept = [member for member in members if member.score <= limit]
+    whole = sum(member.weight for member in kept)
+    return [replace(member, weight=member.weight / whole) for member in kept]
 
 
 def _settled(fit: Fit, anchor: Fit, likelihood: Likelihood, rng: np.random.Generator) -> Fit:

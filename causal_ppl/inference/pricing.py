@@ -7,19 +7,18 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from causal_ppl.inference import derivatives
+from causal_ppl.inference.outliers import windfall
 from causal_ppl.inference.search import Priced
-from causal_ppl.inference.term_search import TermSearch, term_weights, with_terms
+from causal_ppl.inference.term_search import TermSearch, term_scales, term_weights, with_terms
 from causal_ppl.inference.training import STEPS, Fit, Start, fit_program, sparsity_cost
 from causal_ppl.models.grammar import Grammar, Setting
-from causal_ppl.models.operators import Add, IfThenElse, Multiply
-from causal_ppl.models.primitive import Primitive
+from causal_ppl.models.operators import Add
 from causal_ppl.models.program import Program
-from causal_ppl.models.readable import Treated
-from causal_ppl.models.terms import Term
+from causal_ppl.models.terms import Term, is_effect
 
-ROW_GAIN = 4.0  # nats
 MANY_TERMS = 14
+FOCUS_ROUNDS = 4
+MARGIN = 5.0  # nats behind the best within which a program may still earn a weight
 HOPELESS = 0.015  # nats a row behind the best
 
 # A program, perhaps with holes, and the fit of it with networks in those holes.
@@ -86,23 +85,32 @@ class Pricer:
         if program.holes:
             yield Priced((program, fit), self.bound(program, fit), complete=False)
 
+    def refocus(self, skeleton: Program, first: Fit) -> Fit:
+        """Let a smooth effect try to take over from the first fit's effect terms.
+
+        It starts without them, or it would find nothing left to explain.
+        """
+        likelihood, weights = self.terms.likelihood, term_weights(first)
+        baseline = {term: weight for term, weight in weights.items() if not is_effect(term)}
+        program, start = with_terms(first, baseline, skeleton=skeleton)
+        alone = fit_program(program, likelihood, self.rng, start, steps=10)
+        restored = dict.fromkeys(weights, 0.0) | term_weights(alone)
+        program, start = with_terms(alone, restored, term_scales(weights))
+        fit = self.train(program, replace(start, noise=first.noise), steps=5)
+        # More rounds of terms would help any skeleton, so only one that already leads gets them.
+        for _ in range(FOCUS_ROUNDS if fit.score < first.score else 0):
+            before, fit = fit, self.train(fit.program, fit.start, rounds=1, steps=5)
+            if fit.score > before.score - MARGIN:
+                break
+        return self.judged(fit)
+
     def judged(self, fit: Fit) -> Fit:
         """Remember a fit, charged for what it gains over the first one by luck."""
         if self.fits:
-            fit = replace(fit, cost=fit.cost + self.windfall(fit, next(iter(self.fits.values()))))
+            luck = windfall(fit, next(iter(self.fits.values())), self.terms.likelihood)
+            fit = replace(fit, cost=fit.cost + luck)
         self.fits[shape_of(fit.program.skeleton)] = fit
         return fit
-
-    def windfall(self, richer: Fit, simpler: Fit) -> float:
-        """How much of a gain in likelihood is owed to outliers, or to unusually noisy rows."""
-        likelihood = self.terms.likelihood
-        new, old = (derivatives.values(f.program, f.mean, likelihood) for f in (richer, simpler))
-        gains = likelihood.rows(new, richer.noise) - likelihood.rows(old, simpler.noise)
-        single = float(gains.sign() @ (gains.abs() - ROW_GAIN).clamp(min=0))
-        score, information = likelihood.score(new, richer.noise)
-        change = (new - old) ** 2
-        dispersion = float(change @ score**2 / (change @ information + 1e-12))
-        return max(0.0, single, float(gains.sum()) * (1 - 1 / max(dispersion, 1.0)))
 
     def expand(self, node: Node) -> Iterator[Priced[Node]]:
         for child in self.grammar.children(node[0], self.setting):
@@ -121,31 +129,6 @@ class Pricer:
             holes, precision
         )
         return fit.score - occam - self.terms.cost_scale * sum(node.cost for node in holes.nodes)
-
-    def pruned(self, fit: Fit) -> Fit:
-        """Drop each part of the effect that does not pay, so that "no effect" can win."""
-        # Parts that mix baseline and effect go first, since they can hide behind a constant.
-        for node in reversed(fit.program.skeleton.addends):
-            rest = [other for other in fit.program.skeleton.addends if other is not node]
-            if not node.reads_action or not rest:
-                continue
-            untreated = Program(node).rewritten(_as_if_untreated)
-            keeps_baseline = untreated.size and not untreated.root.reads_action
-            skeleton = Program(Add(*rest, untreated.root) if keeps_baseline else Add(*rest))
-            program, start = with_terms(fit, term_weights(fit), skeleton=skeleton)
-            steps = 15 if keeps_baseline else 4
-            trial = self.terms.priced(
-                fit_program(program, self.terms.likelihood, self.rng, start, steps)
-            )
-            if trial.score < fit.score + self.windfall(fit, trial):
-                fit = trial
-        return fit
-
-
-def _as_if_untreated(node: Primitive) -> Primitive:
-    if isinstance(node, Multiply | IfThenElse) and isinstance(node.operands[0], Treated):
-        return Add(*node.operands[2:])
-    return node
 
 
 def shape_of(program: Program) -> tuple:

@@ -112,6 +112,15 @@ class Screen:
         # One strong column must not crowd out the others.
         return [item[1:] for item in sorted(chosen, key=lambda item: item[0])[:count]]
 
+    def best_gains(self, parent: Tensor, score: Tensor, information: Tensor) -> dict[int, float]:
+        """For each column, the most that one factor on it gains when it multiplies `parent`."""
+        moments = torch.stack([parent * score, parent**2 * information], 1).float()
+        gains: dict[int, float] = {}
+        for table in self.tables:
+            best = table.gains(moments, moments.new_ones(1), ridge=4.0)[0].amax((1, 2))
+            gains |= zip(table.columns, best.tolist(), strict=True)
+        return gains
+
     def _ordered(self, column: int) -> tuple[Tensor, Tensor]:
         if column not in self._sorted:
             values, order = self.inputs.columns((column,))[:, 0].double().sort(stable=True)

@@ -5,21 +5,17 @@ from dataclasses import replace
 import numpy as np
 
 from causal_ppl.frames.features import TREATED
-from causal_ppl.inference import derivatives
-from causal_ppl.inference.pricing import Pricer, shape_of
+from causal_ppl.inference import derivatives, relevance
+from causal_ppl.inference.pricing import MARGIN, Pricer, shape_of
 from causal_ppl.inference.search import search
-from causal_ppl.inference.term_search import term_weights
 from causal_ppl.inference.training import Fit, Start
-from causal_ppl.models.grammar import Grammar, Setting
-from causal_ppl.models.primitive import Leaf, Positions
+from causal_ppl.models.grammar import Grammar
 from causal_ppl.models.program import Program
 
-NETWORK_COLUMNS = 20
 MAX_EXPANSIONS = {"default": 12, "paper": 4}
-MARGIN = 5.0  # nats behind the best within which a program may still earn a weight
 MAX_LEADERS = 4
 MIN_WEIGHT = 0.08
-TEMPER = 1.2
+TEMPER = 2.2
 # Over doses or several arms no one skeleton is likely to be right, so more of them get a say.
 CURVED_TEMPER = 3.0
 
@@ -36,27 +32,18 @@ def opening(pricer: Pricer, rounds: int) -> Fit:
 
 def explore(pricer: Pricer, first: Fit) -> tuple[list[Fit], bool]:
     """The complete programs that A* meets, and whether it stopped at its cap."""
-    setting = pricer.setting = replace(pricer.setting, screened=_relevant(first, pricer.setting))
+    setting = pricer.setting = replace(
+        pricer.setting,
+        screened=relevance.predictors(first, pricer.setting),
+        modifiers=relevance.modifiers(first, pricer.terms),
+    )
     start = [
         node for program in pricer.grammar.start(setting) for node in pricer.price(program, None)
     ]
     found = search(start, pricer.expand, MAX_EXPANSIONS[pricer.grammar.name], MARGIN)
     fits = [priced.node[1] for priced in found.complete]
+    fits += [pricer.refocus(program.skeleton, first) for program in pricer.grammar.focused(setting)]
     return fits if pricer.grammar.name == "paper" else [first, *fits], found.capped
-
-
-def _relevant(fit: Fit, setting: Setting) -> Positions:
-    """The covariates that matter most to a fit, by its slopes and its terms."""
-    size = np.zeros(len(setting.covariates) + len(setting.propensity))
-    for site in fit.program.sites:
-        if isinstance(site.node, Leaf) and not site.node.reads_action:
-            size[list(site.node.columns)] += fit.mean[site.span].abs().cpu().numpy()
-    for term, weight in term_weights(fit).items():
-        size[[factor.column for factor in term if factor.column >= 0]] += abs(weight)
-    count = len(setting.covariates)
-    # A few more columns are not worth the risk of dropping one that matters.
-    kept = count if count <= 1.3 * NETWORK_COLUMNS else NETWORK_COLUMNS
-    return Positions(np.argsort(-size[:count], kind="stable")[:kept].tolist())
 
 
 def leaders(fits: list[Fit], pricer: Pricer, few: bool) -> list[tuple[Fit, float]]:
@@ -69,10 +56,12 @@ def leaders(fits: list[Fit], pricer: Pricer, few: bool) -> list[tuple[Fit, float
     fits = sorted(fits, key=lambda fit: fit.score)
     if len(fits) == 1:
         return [(fits[0], 1.0)]
-    rows = [
-        likelihood.rows(derivatives.values(f.program, f.mean, likelihood), f.noise) for f in fits
+    values = [derivatives.values(fit.program, fit.mean, likelihood) for fit in fits]
+    differences = [
+        likelihood.rows(value, fit.noise) - likelihood.rows(values[0], fit.noise)
+        for fit, value in zip(fits, values, strict=True)
     ]
-    errors = np.array([float((row - rows[0]).clamp(-2, 2).std()) * len(row) ** 0.5 for row in rows])
+    errors = np.array([float(row.clamp(-2, 2).std()) * len(row) ** 0.5 for row in differences])
     gaps = np.array([fit.score - fits[0].score for fit in fits])
     weights = np.exp(-gaps / np.maximum(1, temper * errors))
     order = [i for i in np.argsort(-weights, kind="stable")[:most] if weights[i] >= MIN_WEIGHT]

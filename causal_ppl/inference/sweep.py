@@ -8,8 +8,6 @@ from causal_ppl.inference.term_prior import TermPrior
 
 EMPTY_SLOTS = 12
 MAX_TERMS = 100
-# Nats charged for each unit by which a term's own rows are noisier than the model assumes.
-NOISE_SURCHARGE = 10.0
 
 
 def marginalise(factor: Tensor, vector: Tensor, kept: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -101,36 +99,3 @@ class Sweep:
                     if term is not None:
                         self.toggle(term)
                 slots[slot] = new
-
-
-def surcharges(
-    sweep: Sweep, response: Tensor, blocks: list[tuple[slice, Tensor]], residual: Tensor
-) -> np.ndarray:
-    """Extra cost for terms that rest on unusually noisy rows, so that outliers cannot buy one.
-
-    It compares the sandwich variance of each term's weight, after that term's own fit, with the
-    variance that the model assumes. A term counts for what it adds to the skeleton and the other
-    terms in use, since two like terms can single out a row between them. The Jacobian's `blocks`
-    and `residual` are in units of the noise.
-    """
-    members, kept = sweep.members, len(response)
-    among = sweep.matrix[members].to(response)
-    # What is left of a member is its column of the inverse, which includes the member itself.
-    among[:, members] /= -among[:, members].diagonal()
-    own = torch.from_numpy(~sweep.active).to(response)
-    others = torch.cat([response * own - response[:, members] @ among, among]).T
-    used = [*range(kept), *(kept + member for member in members)]
-    moments = response.new_zeros(5, len(own))
-    for rows, block in blocks:
-        part = torch.addmm(
-            block[kept:] * own.to(block)[:, None], others.to(block), block[used], alpha=-1
-        )
-        errors, squares = residual[rows].to(block), part * part
-        sums = [part @ errors, squares.sum(1), squares @ errors**2, part.mul_(squares) @ errors]
-        moments += torch.stack([*sums, squares.square_().sum(1)])
-    pull, mass, noise, cross, fourth = moments.cpu().numpy()
-    # The prior counts as well-behaved rows, so a term that adds next to nothing is left alone.
-    total = mass + sweep.precision
-    weight, leverage = pull / total, np.minimum(fourth / total**2, 0.9)
-    spread = (noise - 2 * weight * cross + weight**2 * fourth) / (1 - leverage) ** 2
-    return np.where(leverage < 0.5, NOISE_SURCHARGE * np.maximum((spread - mass) / total, 0), 1e6)

@@ -8,9 +8,10 @@ from tqdm.auto import tqdm
 
 from causal_ppl.frames.features import DOSE
 from causal_ppl.frames.log import Log
-from causal_ppl.inference import derivatives, skeletons
+from causal_ppl.inference import skeletons
 from causal_ppl.inference.averaging import average, single
 from causal_ppl.inference.mixture import Mixture
+from causal_ppl.inference.outliers import tamed
 from causal_ppl.inference.pooling import member_program
 from causal_ppl.inference.pricing import Pricer, shape_of
 from causal_ppl.inference.proposals import Proposer
@@ -55,6 +56,7 @@ def prepare(
     setting = Setting(
         covariates=covariates,
         screened=covariates,
+        modifiers=Positions(),
         parents=Positions(parents or covariates),
         propensity=Positions(range(len(covariates), len(covariates) + extra)),
         options=Positions(options),
@@ -107,31 +109,11 @@ def synthesise(
         fits = skeletons.continued(pricer, _leading_programs(like))
     else:
         fits, capped = _searched(pricer, recipe, parents)
-        if tamed := _tamed(pricer.terms.likelihood, min(fits, key=lambda fit: fit.score)):
-            pricer = replace(prepare(tamed, recipe, parents, rng), bar=bar)
+        if clipped := tamed(pricer.terms.likelihood, min(fits, key=lambda fit: fit.score)):
+            pricer = replace(prepare(clipped, recipe, parents, rng), bar=bar)
             fits, capped = _searched(pricer, recipe, parents)
     leaders = skeletons.leaders(fits, pricer, few=effort != "full")
     return replace(average(leaders, pricer, everything, effort, n_jobs), capped=capped)
-
-
-def _tamed(likelihood: Likelihood, fit: Fit) -> Likelihood | None:
-    """The outcome with its residuals clipped, if they have heavy tails on both sides.
-
-    It serves only to choose structure. Weights come from the raw outcome, so means stay unbiased.
-    """
-    if likelihood.family.name != "normal":
-        return None
-    value, scale = (
-        derivatives.values(fit.program, fit.mean, likelihood),
-        fit.noise.scale[likelihood.arm],
-    )
-    residual = (likelihood.y - value) / scale
-    limit = 2.5 * 1.48 * residual.abs().median()
-    tails = sorted([int((residual > limit).sum()), int((residual < -limit).sum())])
-    clipped = residual.clamp(-limit, limit)
-    if 2 * tails[0] < tails[1] or not 1.5 < residual.var() / clipped.var() < 20:
-        return None
-    return replace(likelihood, y=(value + scale * clipped).float().double())
 
 
 def _searched(pricer: Pricer, recipe: Recipe, parents: tuple[int, ...]) -> tuple[list[Fit], bool]:

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from causal_ppl.inference import derivatives
+from causal_ppl.inference.outliers import surcharges
 from causal_ppl.inference.proposals import Proposer
 from causal_ppl.inference.screening import Screen
-from causal_ppl.inference.sweep import Sweep, marginalise, surcharges
+from causal_ppl.inference.sweep import Sweep, marginalise
 from causal_ppl.inference.term_prior import TermPrior, cost_of
 from causal_ppl.inference.training import Fit, Start, fit_program
 from causal_ppl.models.likelihood import Likelihood
@@ -75,15 +76,23 @@ class TermSearch:
         return replace(fit, cost=self.cost_scale * cost)
 
     def step(
-        self, fit: Fit, rng: np.random.Generator, greedy: bool, offered: Sequence[Term] = ()
+        self,
+        fit: Fit,
+        rng: np.random.Generator,
+        greedy: bool,
+        offered: Sequence[Term] = (),
+        also: Sequence[Term] = (),
     ) -> tuple[Fit, list[tuple[Term, ...]]]:
-        """One round. Returns the new fit, and the set of terms after each sweep."""
+        """One round, over the `offered` terms or else new proposals, and those in `also`.
+
+        Returns the new fit, and the set of terms after each sweep.
+        """
         likelihood = self.likelihood
         value = derivatives.values(fit.program, fit.mean, likelihood)
         score, information = likelihood.score(value, fit.noise)
         weights = term_weights(fit)
         proposed = offered or self.proposer.propose(list(weights), score, information, rng)
-        pool = {**dict.fromkeys(proposed, 0.0), **weights}
+        pool = {**dict.fromkeys([*proposed, *also], 0.0), **weights}
         if not pool:
             return self.priced(fit), [()]
         program, start = with_terms(fit, pool, term_scales(weights))

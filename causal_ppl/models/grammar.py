@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 
 from causal_ppl.frames.features import DOSE, TREATED
 from causal_ppl.frames.table import require_choice
-from causal_ppl.models.networks import Match, Subset, Transform
+from causal_ppl.models.networks import Kernel, Match, Subset, Transform
 from causal_ppl.models.operators import Add, Divide, Exp, Hole, IfThenElse, Multiply, Subtract
 from causal_ppl.models.primitive import Leaf, Positions, Primitive
 from causal_ppl.models.program import Program
 from causal_ppl.models.readable import Affine, Constant, Curve, ShiftedCurve, Treated
 
 FIXED_PROGRAMS = ("tarnet", "cfr", "dragonnet")
-PARTS = ("terms", "affine", "exp", "subset", "transform", "if", "arithmetic")
+PARTS = ("terms", "affine", "exp", "kernel", "subset", "transform", "if", "arithmetic")
 LINK_COLUMNS = 200
+KERNEL_OPTIONS = 6
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Setting:
 
     covariates: Positions
     screened: Positions  # the covariates that networks read, by relevance to the residual
+    modifiers: Positions  # the few on which the effect seems to depend
     parents: Positions  # of the treatment
     propensity: Positions
     options: Positions  # flags and features of arms or candidates
@@ -54,8 +56,8 @@ class Grammar:
     Args:
         name: `"default"`, or `"paper"` for the paper's Table 1 alone.
         extra: Primitives of your own. Each may stand for the baseline or for the effect.
-        without: Parts to leave out, among "terms", "affine", "exp", "subset", "transform", "if"
-            and "arithmetic".
+        without: Parts to leave out, among "terms", "affine", "exp", "kernel", "subset",
+            "transform", "if" and "arithmetic".
     """
 
     name: str = "default"
@@ -99,6 +101,22 @@ class Grammar:
             links = [Add(curve, Subset(index, columns=Positions(), hidden=3)) for curve in curves]
             programs.append(base.plus(Hole(IfThenElse(Treated(), *links), role="link")))
         return programs
+
+    def focused(self, setting: Setting) -> list[Program]:
+        """Effects in the few modifiers: a link, a slanted threshold and a smooth surface."""
+        few = setting.modifiers
+        shapes: list[Primitive] = []
+        if not few or not self.has("terms"):
+            return []
+        if self.has("exp") and setting.action == (TREATED,):
+            shapes.append(Exp(Affine(columns=few)))
+        if self.has("if") and setting.action == (TREATED,) and len(few) > 1:
+            shapes.append(IfThenElse(Affine(columns=few, bias=True), _gain(), Add()))
+        options = setting.options if setting.are_arms else setting.features
+        if self.has("kernel") and len(options) <= KERNEL_OPTIONS:
+            dose = (DOSE,) if setting.dose_range else ()
+            shapes.append(Kernel(columns=Positions((*few, *dose, *options))))
+        return [self.start(setting)[0].plus(setting.gated(shape)) for shape in shapes]
 
     def children(self, program: Program, setting: Setting) -> list[Program]:
         """Each way to fill the program's first hole."""

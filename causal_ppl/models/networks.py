@@ -1,5 +1,9 @@
 """Neural leaves: the paper's `subset` and `transform`, and the subject-candidate product."""
 
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import count, islice
+from math import isqrt
 from typing import Any
 
 import torch
@@ -90,6 +94,56 @@ class Transform(Subset):
     @property
     def reads_action(self) -> bool:
         return True
+
+
+class Kernel(Leaf):
+    """A Gaussian process on a few columns, as a sum of fixed waves with a learned rate per column.
+
+    Unlike a network it keeps some doubt about shapes that the rows have not shown.
+    """
+
+    WAVES = 24
+
+    def __init__(self, *, columns: Any = None) -> None:
+        super().__init__(columns=columns)
+
+    @property
+    def cost(self) -> float:  # type: ignore[override]
+        return 2.0 + sum(column >= 0 for column in self.columns)
+
+    def priors(self) -> dict[str, Prior]:
+        return {
+            "rate": Prior((len(self.columns),), 0.8, start=0.6),
+            "weight": Prior((2, self.WAVES), 0.4, tuned=True),
+        }
+
+    @cached_property
+    def _frequencies(self) -> Tensor:
+        """Evenly spread Normal points, from a formula so that a saved model need not hold them."""
+        roots = torch.tensor([*islice(_primes(), len(self.columns))], dtype=torch.float64).sqrt()
+        points = (roots[:, None] * torch.arange(1, self.WAVES + 1)).frac()
+        evened = (points.argsort(1).argsort(1).double() + 0.5) / self.WAVES
+        steep = evened.new_tensor([2.0 if column == DOSE else 1.0 for column in self.columns])
+        return torch.special.ndtri(evened) * steep[:, None]
+
+    def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
+        own, frequencies = sum(c >= 0 for c in self.columns), self._frequencies.to(inputs.x)
+
+        def angles(side: slice) -> Tensor:
+            return inputs.columns(self.columns[side]) * params["rate"][side] @ frequencies[side]
+
+        even, odd = params["weight"] / self.WAVES**0.5
+        if own < len(self.columns):
+            # The action only turns the weights, so subjects cross actions in a matrix product.
+            turn = angles(slice(own, None))
+            even, odd = even * turn.cos() + odd * turn.sin(), odd * turn.cos() - even * turn.sin()
+        angle = angles(slice(own))
+        inner = "...w,...w->..."
+        return torch.einsum(inner, angle.cos(), even) + torch.einsum(inner, angle.sin(), odd)
+
+
+def _primes() -> Iterator[int]:
+    return (n for n in count(2) if all(n % d for d in range(2, isqrt(n) + 1)))
 
 
 class Match(Leaf):

@@ -79,6 +79,9 @@ class IfThenElse(Primitive):
         on_arm = isinstance(condition, Treated)
         if on_arm and view.treated is not None:
             return (then if view.treated else otherwise).describe(view, scale)
+        if self.settings["beta"] and isinstance(otherwise, Add) and not otherwise.operands:
+            gate = condition.describe(view, self.settings["beta"])
+            return f"{bracketed(then.describe(view, scale))} * sigmoid({gate})"
         test = condition.describe(view, 1.0) + ("" if on_arm else " > 0")
         return f"(if {test}: {then.describe(view, scale)} else: {otherwise.describe(view, scale)})"
 
