@@ -9,10 +9,10 @@ from .tasks import SUITES, geometric_mean
 TABLES = ("ihdp", "acic", "twins", "jobs", "simulators", "doses", "ihdp_dose")
 
 
-def ours(suite: str) -> pd.DataFrame:
+def ours(suite: str, random_state: int = 0) -> pd.DataFrame:
     rows = []
     for task in SUITES[suite]():
-        model = nester(task)
+        model = nester(task, random_state=random_state)
         row = {"name": task.name, "repeat": task.repeat, "method": "nester"}
         row |= score_nester(task, model)
         if suite == "ihdp":
@@ -43,7 +43,17 @@ def by_surface(suite: str, results: pd.DataFrame) -> None:
     print(f"geometric mean of the ratios: {geometric_mean(table.ratio):.3f}")
 
 
+def acic_seeds() -> None:
+    """How far the ACIC figures move with the search's own randomness."""
+    runs = pd.concat({seed: ours("acic", seed) for seed in range(5)}, names=["random_state"])
+    show("acic: by instance", runs.set_index("repeat", append=True).pehe_out.droplevel(1).unstack())
+    show("acic: means", runs.groupby("random_state")[["pehe_out", "coverage"]].mean())
+
+
 if __name__ == "__main__":
-    for suite in arguments(__doc__, TABLES).tables:
+    for suite in arguments(__doc__, (*TABLES, "acic_seeds")).tables:
+        if suite == "acic_seeds":
+            acic_seeds()
+            continue
         results = pd.concat([ours(suite), peers.results(suite)])
         (by_surface if suite in ("simulators", "doses") else by_method)(suite, results)

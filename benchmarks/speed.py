@@ -7,7 +7,7 @@ plain, untuned LightGBM, which is faster than the tuned one of the accuracy tabl
 import os
 import time
 from collections.abc import Callable
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -61,26 +61,26 @@ def bcf(task: tasks.Task) -> np.ndarray:
 def race(title: str, cases: list, peers: list[Callable]) -> None:
     # A first small run on each side pays for imports.
     warm_up = next(tasks.simulators(("few_rows",), (0,)))
-    rows = []
-    for method in (ours, *peers):
+    methods, rows = (ours, *peers), []
+    for method in methods:
         method(warm_up)
-        runs = [timed(method, task) for task in cases]
-        errors = [
-            tasks.rmse(run[1], task.test_effect) for run, task in zip(runs, cases, strict=True)
-        ]
-        rows.append((method.__name__, np.mean([run[0] for run in runs]), np.mean(errors)))
-    table = pd.DataFrame(rows, columns=["method", "seconds", "root PEHE"]).set_index("method")
+    # The sides take turns, so that a slow spell of the machine falls on both.
+    for task, method in product(cases, methods):
+        seconds, estimate = timed(method, task)
+        error = tasks.rmse(estimate, task.test_effect)
+        rows.append({"method": method.__name__, "seconds": seconds, "root PEHE": error})
+    table = pd.DataFrame(rows).groupby("method", sort=False).mean()
     show(title, table.assign(over_ours=table.seconds / table.seconds["ours"]))
 
 
 def acic() -> None:
-    cases = list(islice(tasks.acic(), 5))
-    race("ACIC, instances 1 to 5", cases, [causal_forest])
-    race("ACIC, instance 1", cases[:1], [bcf])
+    cases = list(tasks.acic())
+    race("ACIC, all 10", cases, [causal_forest])
+    race("ACIC, first 3", cases[:3], [bcf])
 
 
 def ihdp() -> None:
-    race("IHDP, first 5", list(islice(tasks.ihdp(), 5)), [bcf])
+    race("IHDP, first 10", list(islice(tasks.ihdp(), 10)), [bcf])
 
 
 def large() -> None:

@@ -19,7 +19,8 @@ from causal_ppl.runtime import chunks
 
 Moments = tuple[Tensor, Tensor]
 # Multiples of a typical row's variance, and of the part of it that is disagreement on terms.
-UNSEEN_ALWAYS, UNSEEN_WITH_TERMS = 0.35, 1.2
+UNSEEN_ROUGH, UNSEEN_WITH_TERMS = 0.35, 1.2
+WELL_RESOLVED = 40.0  # variance of the effects over a typical row's posterior variance
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,8 @@ class Mixture:
         )
         disagreement = float((variance - alone).clamp(min=0).median())
         found, usual = float(mean.var()), float(variance.median()) or 1.0
-        extra = UNSEEN_ALWAYS * usual + UNSEEN_WITH_TERMS * with_terms * disagreement
+        rough = 1 / (1 + (found / (WELL_RESOLVED * usual)) ** 2)
+        extra = UNSEEN_ROUGH * rough * usual + UNSEEN_WITH_TERMS * with_terms * disagreement
         extra *= found / (found + 2 * usual)
         return replace(self, unseen=(extra, usual))
 

@@ -93,7 +93,7 @@ class Pricer:
         likelihood, weights = self.terms.likelihood, term_weights(first)
         baseline = {term: weight for term, weight in weights.items() if not is_effect(term)}
         program, start = with_terms(first, baseline, skeleton=skeleton)
-        alone = fit_program(program, likelihood, self.rng, start, steps=10)
+        alone = fit_program(program, likelihood, self.rng, start, steps=20)
         restored = dict.fromkeys(weights, 0.0) | term_weights(alone)
         program, start = with_terms(alone, restored, term_scales(weights))
         fit = self.train(program, replace(start, noise=first.noise), steps=5)

@@ -4,12 +4,15 @@ from collections import defaultdict
 
 import numpy as np
 
+from causal_ppl.frames.log import Inputs
 from causal_ppl.inference import derivatives
 from causal_ppl.inference.term_search import TermSearch, term_weights
 from causal_ppl.inference.training import Fit
 from causal_ppl.models.grammar import KERNEL_OPTIONS, Setting
+from causal_ppl.models.likelihood import Likelihood
+from causal_ppl.models.operators import Add
 from causal_ppl.models.primitive import Leaf, Positions
-from causal_ppl.models.terms import Terms, is_effect
+from causal_ppl.models.program import Program
 
 NETWORK_COLUMNS = 20
 MODIFIERS = 6
@@ -31,21 +34,35 @@ def predictors(fit: Fit, setting: Setting) -> Positions:
 
 
 def modifiers(fit: Fit, search: TermSearch) -> Positions:
-    """The covariates that a fit's effect terms use most, then those that its residual suggests."""
-    likelihood, weights = search.likelihood, term_weights(fit)
-    terms = [term for term in weights if is_effect(term)]
-    if not terms:
+    """The covariates that a fit's effect leans on most, then those that its residual suggests."""
+    likelihood = search.likelihood
+    gains = _reliance(fit, likelihood)
+    if not gains:
         return Positions()
     value = derivatives.values(fit.program, fit.mean, likelihood)
     score, information = likelihood.score(value, fit.noise)
-    gains: dict[int, float] = defaultdict(float)
+    hints: dict[int, float] = defaultdict(float)
     for acted in likelihood.inputs.action.T[: 2 + KERNEL_OPTIONS]:
         if acted.std() > 0:
             screened = search.screen.best_gains(acted - acted.mean(), score, information)
-            gains |= {column: max(gain, gains[column]) for column, gain in screened.items()}
-    spreads = Terms(terms=terms).features(likelihood.inputs).var(1) * information.sum() / 4
-    for term, spread in zip(terms, spreads.tolist(), strict=True):
-        for column in {factor.column for factor in term}:
-            gains[column] += weights[term] ** 2 * spread + LEAST_GAIN
-    ranked = sorted((c for c in gains if c >= 0 and gains[c] > LEAST_GAIN), key=lambda c: -gains[c])
+            hints |= {column: max(gain, hints[column]) for column, gain in screened.items()}
+    for column, gain in gains.items():
+        hints[column] += gain * float(information.sum()) / 4 + LEAST_GAIN
+    ranked = sorted((c for c in hints if c >= 0 and hints[c] > LEAST_GAIN), key=lambda c: -hints[c])
     return Positions(sorted(ranked[:MODIFIERS]))
+
+
+def _reliance(fit: Fit, likelihood: Likelihood) -> dict[int, float]:
+    """For each covariate in the effect, the mean square by which shuffling it moves the effect."""
+    effect = Program(Add(*(node for node in fit.program.addends if node.reads_action)))
+    used = {factor.column for term in effect.terms for factor in term}
+    used.update(c for node in effect.nodes if isinstance(node, Leaf) for c in node.columns)
+    inputs = likelihood.sample(2_000).inputs
+    params = fit.program.unpack(fit.mean.to(inputs.x))
+    before, reliance = effect.compute(params, inputs), {}
+    for column in sorted(c for c in used if c >= 0):
+        x = inputs.x.clone()
+        x[:, column] = x[:, column].roll(len(x) // 2)
+        after = effect.compute(params, Inputs(x, inputs.action))
+        reliance[column] = float((after - before).square().mean())
+    return reliance

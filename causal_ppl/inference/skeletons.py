@@ -13,6 +13,7 @@ from causal_ppl.models.grammar import Grammar
 from causal_ppl.models.program import Program
 
 MAX_EXPANSIONS = {"default": 12, "paper": 4}
+FAR_AHEAD = 15.0  # nats
 MAX_LEADERS = 4
 MIN_WEIGHT = 0.08
 TEMPER = 2.2
@@ -33,17 +34,29 @@ def opening(pricer: Pricer, rounds: int) -> Fit:
 def explore(pricer: Pricer, first: Fit) -> tuple[list[Fit], bool]:
     """The complete programs that A* meets, and whether it stopped at its cap."""
     setting = pricer.setting = replace(
-        pricer.setting,
-        screened=relevance.predictors(first, pricer.setting),
-        modifiers=relevance.modifiers(first, pricer.terms),
+        pricer.setting, screened=relevance.predictors(first, pricer.setting)
     )
     start = [
         node for program in pricer.grammar.start(setting) for node in pricer.price(program, None)
     ]
     found = search(start, pricer.expand, MAX_EXPANSIONS[pricer.grammar.name], MARGIN)
     fits = [priced.node[1] for priced in found.complete]
-    fits += [pricer.refocus(program.skeleton, first) for program in pricer.grammar.focused(setting)]
+    fits += _focused(pricer, first)
     return fits if pricer.grammar.name == "paper" else [first, *fits], found.capped
+
+
+def _focused(pricer: Pricer, first: Fit) -> list[Fit]:
+    """Effects in few modifiers. One that far outdoes the opening fit gets to choose them again."""
+    few = relevance.modifiers(first, pricer.terms)
+    programs = pricer.grammar.focused(pricer.setting, few)
+    fits = [pricer.refocus(program.skeleton, first) for program in programs]
+    scores = [fit.score for fit in fits]
+    if min(scores, default=np.inf) < first.score - FAR_AHEAD:
+        best = int(np.argmin(scores))
+        if (again := relevance.modifiers(fits[best], pricer.terms)) not in (few, ()):
+            program = pricer.grammar.focused(pricer.setting, again)[best]
+            fits.append(pricer.refocus(program.skeleton, fits[best]))
+    return fits
 
 
 def leaders(fits: list[Fit], pricer: Pricer, few: bool) -> list[tuple[Fit, float]]:

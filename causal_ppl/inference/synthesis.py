@@ -56,7 +56,6 @@ def prepare(
     setting = Setting(
         covariates=covariates,
         screened=covariates,
-        modifiers=Positions(),
         parents=Positions(parents or covariates),
         propensity=Positions(range(len(covariates), len(covariates) + extra)),
         options=Positions(options),

@@ -23,7 +23,6 @@ class Setting:
 
     covariates: Positions
     screened: Positions  # the covariates that networks read, by relevance to the residual
-    modifiers: Positions  # the few on which the effect seems to depend
     parents: Positions  # of the treatment
     propensity: Positions
     options: Positions  # flags and features of arms or candidates
@@ -102,15 +101,14 @@ class Grammar:
             programs.append(base.plus(Hole(IfThenElse(Treated(), *links), role="link")))
         return programs
 
-    def focused(self, setting: Setting) -> list[Program]:
+    def focused(self, setting: Setting, few: Positions) -> list[Program]:
         """Effects in the few modifiers: a link, a slanted threshold and a smooth surface."""
-        few = setting.modifiers
         shapes: list[Primitive] = []
         if not few or not self.has("terms"):
             return []
         if self.has("exp") and setting.action == (TREATED,):
             shapes.append(Exp(Affine(columns=few)))
-        if self.has("if") and setting.action == (TREATED,) and len(few) > 1:
+        if self.has("if") and setting.action == (TREATED,):
             shapes.append(IfThenElse(Affine(columns=few, bias=True), _gain(), Add()))
         options = setting.options if setting.are_arms else setting.features
         if self.has("kernel") and len(options) <= KERNEL_OPTIONS:
