@@ -17,7 +17,8 @@ from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.terms import Term
 from causal_ppl.runtime import draw_seed, run_all
 
-CHAINS, ROUNDS, BURN_IN = 4, 5, 1
+CHAINS, ROUNDS, FEW_ROUNDS, BURN_IN = 4, 5, 3, 1
+SLOW_ROWS, MINOR_WEIGHT = 3_000, 0.3  # past these rows, a skeleton below this weight gets less time
 MANY_ROWS = 10_000  # from here on, one short chain for each skeleton
 BEST_SHARE = 0.05
 
@@ -58,26 +59,25 @@ def _chains(
     if effort == "quick" or (effort == "lean" and many) or not pricer.grammar.has("terms"):
         return [[Chain(fit, fit, [fit.program.terms])] for fit, _ in leaders]
     short = effort == "lean" or many
-    slow = len(pricer.terms.likelihood) > 3_000
-    counts = [
-        1
-        if short
-        else max(1, round((2 if slow and fit.program.has_many_modes else CHAINS) * weight))
-        for fit, weight in leaders
-    ]
+    slow = len(pricer.terms.likelihood) > SLOW_ROWS
+
+    def plan(fit: Fit, weight: float) -> list[int]:
+        """The rounds of each of a leader's chains."""
+        if short:
+            return [FEW_ROUNDS if fit.program.is_linear else 1]
+        if slow and weight < MINOR_WEIGHT:
+            return [FEW_ROUNDS - 1]
+        most = CHAINS - slow - (slow and fit.program.has_many_modes)
+        return [ROUNDS] * max(1, round(most * weight))
+
+    plans = [plan(*leader) for leader in leaders]
     tasks = [
-        (
-            pricer.terms,
-            fit,
-            chain > 0,
-            ROUNDS if not short else 3 if fit.program.is_linear else 1,
-            draw_seed(pricer.rng),
-        )
-        for (fit, _), count in zip(leaders, counts, strict=True)
-        for chain in range(count)
+        (pricer.terms, fit, chain > 0, rounds, draw_seed(pricer.rng))
+        for (fit, _), own in zip(leaders, plans, strict=True)
+        for chain, rounds in enumerate(own)
     ]
     chains = iter(run_all(run_chain, tasks, n_jobs, pricer.bar))
-    return [[next(chains) for _ in range(count)] for count in counts]
+    return [[next(chains) for _ in own] for own in plans]
 
 
 def average(

@@ -17,7 +17,7 @@ from causal_ppl.models.program import Program
 from causal_ppl.models.terms import Term, is_effect
 
 MANY_TERMS = 14
-FOCUS_ROUNDS = 4
+FOCUS_ROUNDS, BRIEF_STEPS = 4, 4
 MARGIN = 5.0  # nats behind the best within which a program may still earn a weight
 HOPELESS = 0.015  # nats a row behind the best
 
@@ -42,7 +42,8 @@ class Pricer:
     ) -> Fit:
         """Fit a program, choose among the terms found so far, then screen for up to `rounds`."""
         likelihood = self.terms.likelihood
-        if self.fits and len(self.found) >= MANY_TERMS and not program.is_linear:
+        costly = steps > BRIEF_STEPS and not program.is_linear
+        if costly and self.fits and len(self.found) >= MANY_TERMS:
             # Where terms explain much, look early at whether the rest of the training can pay.
             early = fit_program(program, likelihood, self.rng, start, steps // 3)
             fit, best = self._with_found(early), min(fit.score for fit in self.fits.values())
@@ -93,15 +94,17 @@ class Pricer:
         likelihood, weights = self.terms.likelihood, term_weights(first)
         baseline = {term: weight for term, weight in weights.items() if not is_effect(term)}
         program, start = with_terms(first, baseline, skeleton=skeleton)
-        alone = fit_program(program, likelihood, self.rng, start, steps=20)
+        alone = fit_program(program, likelihood, self.rng, start, steps=14)
         restored = dict.fromkeys(weights, 0.0) | term_weights(alone)
         program, start = with_terms(alone, restored, term_scales(weights))
-        fit = self.train(program, replace(start, noise=first.noise), steps=5)
+        fit = self.train(program, replace(start, noise=first.noise), steps=BRIEF_STEPS)
         # More rounds of terms would help any skeleton, so only one that already leads gets them.
-        for _ in range(FOCUS_ROUNDS if fit.score < first.score else 0):
-            before, fit = fit, self.train(fit.program, fit.start, rounds=1, steps=5)
+        leads = fit.score < min(other.score for other in self.fits.values())
+        for _ in range(FOCUS_ROUNDS * leads):
+            before, fit = fit, self.terms.step(fit, self.rng, greedy=True)[0]
             if fit.score > before.score - MARGIN:
                 break
+        self.found.update(dict.fromkeys(fit.program.terms))
         return self.judged(fit)
 
     def judged(self, fit: Fit) -> Fit:

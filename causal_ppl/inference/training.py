@@ -94,6 +94,8 @@ def fit_program(
     linear = program.is_linear
     damping = 0.0 if linear else 30.0 if fresh else 1.0
     value = derivatives.values(program, mean, likelihood)
+    # With more rows, the gaps that decide between programs are wider too.
+    tolerance = TOLERANCE * (1 if linear else 4) * np.clip(len(likelihood) / 1_000, 1, 5)
     best, stalled = np.inf, 0
     for step in range(steps):
         slope, curvature, pull, stiffness = problem.expand(mean, value, noise)
@@ -119,7 +121,7 @@ def fit_program(
         covariance = torch.cholesky_inverse(factor)
         occam = factor.diagonal().log().sum() + (precision * mean**2 - precision.log()).sum() / 2
         loss = training_loss + float(occam) + sparsity_cost(program, precision)
-        improved = loss < best - TOLERANCE * (1 if linear else 4)
+        improved = loss < best - tolerance
         stalled = 0 if improved or step <= untuned else stalled + 1
         best = loss if step <= untuned else min(best, loss)
         if stalled >= (1 if linear else 4 if fresh else 2):
