@@ -26,6 +26,7 @@ from causal_ppl.models import (
     IfThenElse,
     Inputs,
     Kernel,
+    Match,
     Multiply,
     OutcomeModel,
     Program,
@@ -47,7 +48,8 @@ def every_primitive():
     shared = Affine(columns=X)
     gate = IfThenElse(Subset(columns=X), Exp(shared), Divide(shared, Subset(shared, columns=X)))
     rest = Subtract(Transform(columns=X), Multiply(Treated(), Affine(columns=X)))
-    smooth = Kernel(columns=Positions((0, 2, TREATED)))
+    acting = Positions((0, 2, TREATED))
+    smooth = Multiply(Kernel(columns=acting), Subset(Match(columns=acting), columns=acting))
     return Program(Add(Constant(), gate, rest, shared, smooth, Terms(terms=TERMS)))
 
 

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from causal_ppl.frames.log import Inputs
+from causal_ppl.inference.slopes import slopes
 from causal_ppl.models.families import Noise
 from causal_ppl.models.likelihood import Likelihood
+from causal_ppl.models.primitive import Primitive
 from causal_ppl.models.program import Program
 
 
@@ -27,34 +29,29 @@ def jacobian(program: Program, flat: Tensor, inputs: Inputs) -> Tensor:
     rows = len(inputs.x)
     result = inputs.x.new_zeros(program.size, rows)
     spans = {(site.node, site.key): site.span for site in program.sites}
-    for node, gated in program.linear_parts:
-        features = node.features(inputs)
-        result[spans[node, "weight"]].add_(features * inputs.action[:, 0] if gated else features)
-    curved = program.curved
+    for linear, gated in program.linear_parts:
+        features = linear.features(inputs)
+        result[spans[linear, "weight"]].add_(features * inputs.action[:, 0] if gated else features)
+    curved, params = program.curved, program.unpack(flat.to(result))
     if not curved.sites:
         return result
 
-    def one_row(blocks: list[Tensor], row: Inputs) -> Tensor:
-        params: dict = {}
-        for site, block in zip(curved.sites, blocks, strict=True):
-            params.setdefault(site.node, {})[site.key] = block
-        return curved.compute(params, row)
-
-    # Each row gets its own view of the parameters, so one backward pass keeps the rows apart.
-    places = [spans[site.node, site.key] for site in curved.sites]
+    # Rows are independent, so one backward pass gives each row's derivative in each node's value.
+    taps = {site.node: result.new_zeros(rows, requires_grad=True) for site in curved.sites}
+    outputs: dict[Primitive, Tensor] = {}
     with torch.enable_grad():
-        blocks = [
-            flat[place]
-            .to(result)
-            .reshape(site.prior.shape)
-            .expand(rows, *site.prior.shape)
-            .requires_grad_()
-            for site, place in zip(curved.sites, places, strict=True)
-        ]
-        total = torch.vmap(one_row)(blocks, inputs).sum()
-        slopes = torch.autograd.grad(total, blocks, materialize_grads=True)
-    for place, slope in zip(places, slopes, strict=True):
-        result[place] += slope.reshape(rows, place.stop - place.start).T
+        for node in curved.nodes:
+            operands = (outputs[operand] for operand in node.operands)
+            outputs[node] = node.compute(params.get(node, {}), inputs, *operands) + taps.get(
+                node, 0
+            )
+        pulls = torch.autograd.grad(
+            outputs[curved.root].sum(), [*taps.values()], materialize_grads=True
+        )
+    for node, pull in zip(taps, pulls, strict=True):
+        given = [outputs[operand].detach().expand(rows) for operand in node.operands]
+        for key, slope in slopes(node, params[node], inputs, given).items():
+            result[spans[node, key]].addcmul_(slope.reshape(-1, rows), pull)
     return result
 
 

@@ -41,14 +41,17 @@ class Subset(Leaf):
         }
         return {name: prior for name, prior in priors.items() if prior.shape[0]}
 
+    def steepness(self, like: Tensor) -> Tensor:
+        """A response often turns within the dose's range, which takes steeper units."""
+        return like.new_tensor([3.0 if column == DOSE else 1.0 for column in self.columns])
+
     def layer(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         """The hidden units, which come first, since that layout is several times faster."""
         across = (-1, *[1] * (inputs.x.dim() - 1))
         signal = params["bias"].reshape(across)
         if self.columns:
-            # A response often turns within the dose's range, which takes steeper units.
-            steep = params["input"].new_tensor([3.0 if c == DOSE else 1.0 for c in self.columns])
-            signal = signal + inputs.project(self.columns, params["input"] * steep[:, None])
+            weight = params["input"] * self.steepness(params["input"])[:, None]
+            signal = signal + inputs.project(self.columns, weight)
         for position, operand in enumerate(operands):
             signal = torch.addcmul(signal, params["operand"][position].reshape(across), operand)
         return _tanh(signal)
@@ -118,7 +121,7 @@ class Kernel(Leaf):
         }
 
     @cached_property
-    def _frequencies(self) -> Tensor:
+    def frequencies(self) -> Tensor:
         """Evenly spread Normal points, from a formula so that a saved model need not hold them."""
         roots = torch.tensor([*islice(_primes(), len(self.columns))], dtype=torch.float64).sqrt()
         points = (roots[:, None] * torch.arange(1, self.WAVES + 1)).frac()
@@ -127,7 +130,7 @@ class Kernel(Leaf):
         return torch.special.ndtri(evened) * steep[:, None]
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
-        own, frequencies = sum(c >= 0 for c in self.columns), self._frequencies.to(inputs.x)
+        own, frequencies = sum(c >= 0 for c in self.columns), self.frequencies.to(inputs.x)
 
         def angles(side: slice) -> Tensor:
             return inputs.columns(self.columns[side]) * params["rate"][side] @ frequencies[side]
@@ -154,7 +157,8 @@ class Match(Leaf):
     def __init__(self, *, columns: Any = None, rank: int = 3) -> None:
         super().__init__(columns=columns, rank=rank)
 
-    def _sides(self) -> dict[str, tuple[int, ...]]:
+    @property
+    def sides(self) -> dict[str, tuple[int, ...]]:
         return {
             "subject": tuple(column for column in self.columns if column >= 0),
             "candidate": tuple(column for column in self.columns if column < 0),
@@ -164,9 +168,9 @@ class Match(Leaf):
         rank = self.settings["rank"]
         return {
             name: Prior((len(columns), rank), 0.3, tuned=True, sparse=True, jitter=0.1)
-            for name, columns in self._sides().items()
+            for name, columns in self.sides.items()
         }
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
-        sides = [inputs.project(columns, params[name]) for name, columns in self._sides().items()]
+        sides = [inputs.project(columns, params[name]) for name, columns in self.sides.items()]
         return torch.einsum("r...,r...->...", *sides)
