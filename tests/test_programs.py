@@ -37,7 +37,7 @@ from causal_ppl.models import (
 )
 from causal_ppl.models.families import FAMILIES, Noise, choose_family
 from causal_ppl.models.likelihood import log_joint
-from causal_ppl.models.primitive import Positions
+from causal_ppl.models.primitive import Positions, View
 from causal_ppl.models.terms import ABOVE, FALL, IF_TREATED, LINE, Factor, Terms
 
 X = range(3)
@@ -81,6 +81,13 @@ def test_division_and_exp_cannot_blow_up():
     huge = torch.tensor([-1e6, 0.0, 1e6])
     assert Divide().compute({}, None, torch.ones(3), huge).abs().max() <= 10 + 1e-5
     assert Exp().compute({"rate": torch.tensor(2.0)}, None, huge).isfinite().all()
+
+
+def test_a_link_with_no_rate_prints_the_nearly_straight_line_that_it_computes():
+    inner = Constant()
+    link = Exp(inner)
+    values = {link: {"rate": torch.tensor(0.0)}, inner: {"weight": torch.tensor([2.0])}}
+    assert link.describe(View(values, None), 1.0) == "1000 * expm1(0.002)"
 
 
 def test_a_kernels_prior_covariance_is_near_the_squared_exponential():

@@ -51,6 +51,9 @@ def _parts(node: Primitive, view: View, scale: float) -> list[Branch]:
         tests = (view.names[-1].name, view.names[-1].negation)
         arms = zip(tests, node.operands[1:], strict=False)
         return [_branch(f"if {test}", _parts(arm, view, scale)) for test, arm in arms]
+    if isinstance(node, IfThenElse) and node.is_sigmoid:
+        height, index = node.operands[1].describe(view, scale), node.operands[0]
+        return [_branch(f"{height} * sigmoid", _parts(index, view, node.settings["beta"]))]
     if isinstance(node, IfThenElse):
         labels, scales = ("if above 0", "then", "else"), (1.0, scale, scale)
         sides = zip(labels, node.operands, scales, strict=True)
@@ -62,7 +65,7 @@ def _parts(node: Primitive, view: View, scale: float) -> list[Branch]:
         factors = zip(node.operands, (1.0, scale), strict=True)
         return [_branch("product", [_summed(_parts(n, view, s)) for n, s in factors])]
     if isinstance(node, Exp):
-        rate = float(view.values[node]["rate"])
+        rate = float(node.rate(view.values[node]))
         return [_branch(f"{number(scale / rate)} * expm1", _parts(node.operands[0], view, rate))]
     return [Branch(node.describe(view, scale))]
 

@@ -51,7 +51,8 @@ def jacobian(program: Program, flat: Tensor, inputs: Inputs) -> Tensor:
     for node, pull in zip(taps, pulls, strict=True):
         given = [outputs[operand].detach().expand(rows) for operand in node.operands]
         for key, slope in slopes(node, params[node], inputs, given).items():
-            result[spans[node, key]].addcmul_(slope.reshape(-1, rows), pull)
+            block = result[spans[node, key]]
+            block.addcmul_(slope.reshape(block.shape), pull)
     return result
 
 

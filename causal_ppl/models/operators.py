@@ -68,6 +68,12 @@ class IfThenElse(Primitive):
     def __init__(self, *operands: Primitive, beta: float | None = 4.0) -> None:
         super().__init__(*operands, beta=None if isinstance(operands[0], Treated) else beta)
 
+    @property
+    def is_sigmoid(self) -> bool:
+        """Whether it is a smooth gate with nothing on its other side."""
+        otherwise = self.operands[2]
+        return bool(self.settings["beta"]) and isinstance(otherwise, Add) and not otherwise.operands
+
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         condition, then, otherwise = operands
         beta = self.settings["beta"]
@@ -79,7 +85,7 @@ class IfThenElse(Primitive):
         on_arm = isinstance(condition, Treated)
         if on_arm and view.treated is not None:
             return (then if view.treated else otherwise).describe(view, scale)
-        if self.settings["beta"] and isinstance(otherwise, Add) and not otherwise.operands:
+        if self.is_sigmoid:
             gate = condition.describe(view, self.settings["beta"])
             return f"{bracketed(then.describe(view, scale))} * sigmoid({gate})"
         test = condition.describe(view, 1.0) + ("" if on_arm else " > 0")
@@ -95,12 +101,16 @@ class Exp(Primitive):
     def priors(self) -> dict[str, Prior]:
         return {"rate": Prior(scale=1.5, start=0.1)}
 
+    def rate(self, params: Params) -> Tensor:
+        """Kept away from zero, since it divides."""
+        return torch.where(params["rate"].abs() < 1e-3, 1e-3, params["rate"])
+
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
-        rate = torch.where(params["rate"].abs() < 1e-3, 1e-3, params["rate"])
+        rate = self.rate(params)
         return torch.expm1((rate * operands[0]).clamp(max=self.LARGEST_EXPONENT)) / rate
 
     def describe(self, view: View, scale: float) -> str:
-        rate = float(view.values[self]["rate"])
+        rate = float(self.rate(view.values[self]))
         return f"{number(scale / rate)} * expm1({self.operands[0].describe(view, rate)})"
 
 
