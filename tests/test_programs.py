@@ -30,6 +30,7 @@ from causal_ppl.models import (
     Multiply,
     OutcomeModel,
     Program,
+    ShiftedCurve,
     Subset,
     Subtract,
     Transform,
@@ -109,6 +110,12 @@ def test_jacobian_matches_autograd():
         lambda p: program.compute(program.unpack(p), inputs), flat
     )
     torch.testing.assert_close(derivatives.jacobian(program, flat, inputs), expected.T)
+
+
+def test_no_rows_have_an_empty_jacobian():
+    program = Program(ShiftedCurve(Affine(columns=X), low=0.0, high=1.0))
+    inputs = make_log(linear)[:0].inputs()
+    assert derivatives.jacobian(program, random_point(program), inputs).shape == (program.size, 0)
 
 
 def test_crossing_subjects_with_actions_equals_listing_the_pairs():

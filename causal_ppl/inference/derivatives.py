@@ -33,7 +33,7 @@ def jacobian(program: Program, flat: Tensor, inputs: Inputs) -> Tensor:
         features = linear.features(inputs)
         result[spans[linear, "weight"]].add_(features * inputs.action[:, 0] if gated else features)
     curved, params = program.curved, program.unpack(flat.to(result))
-    if not curved.sites:
+    if not curved.sites or not rows:
         return result
 
     # Rows are independent, so one backward pass gives each row's derivative in each node's value.
