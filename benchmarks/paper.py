@@ -40,7 +40,7 @@ def compare(suite: str, count: int, variants: dict) -> None:
 
 
 if __name__ == "__main__":
-    asked = arguments(__doc__, ("tables", "ablations"), ihdp=20, jobs=4, twins=1, ablated=5)
+    asked = arguments(__doc__, ("tables", "ablations"), ihdp=10, jobs=2, twins=1, ablated=3)
     if "tables" in asked.tables:
         for suite in ("ihdp", "jobs", "twins"):
             compare(suite, getattr(asked, suite), VARIANTS)
