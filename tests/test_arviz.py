@@ -67,7 +67,9 @@ def test_loo_and_the_predictions_are_in_the_outcomes_units(tree):
 def test_programs_can_be_compared(model, tree):
     other = model.to_arviz(program=len(model.programs_) - 1)
     table = azs.compare({"best": tree, "other": other})
-    assert 0 < abs(table.elpd["best"] - table.elpd["other"]) < 20
+    assert set(table.index) == {"best", "other"}
+    # ArviZ 1.x rounds the table, so the gap is read from `loo` itself.
+    assert 0 < abs(azs.loo(tree).elpd - azs.loo(other).elpd) < 20
     with pytest.raises(ValueError, match="`program` must be one of 0"):
         model.to_arviz(program=len(model.programs_))
 
