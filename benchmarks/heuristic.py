@@ -5,9 +5,9 @@ import pandas as pd
 
 import causal_ppl as cp
 from causal_ppl.frames.schema import Roles, Schema
-from causal_ppl.inference import skeletons
-from causal_ppl.inference.search import search
-from causal_ppl.inference.synthesis import Recipe, prepare
+from causal_ppl.inference.ensemble.learning import Recipe, prepare
+from causal_ppl.inference.search import base_models
+from causal_ppl.inference.search.astar import search
 from causal_ppl.models import Grammar
 from causal_ppl.models.families import Family
 from causal_ppl.models.likelihood import Likelihood
@@ -22,7 +22,7 @@ def compare(surface: str, recipe: Recipe) -> dict:
     log = Schema.learn(study.data, roles).encode(study.data)
     likelihood = Likelihood.of(log, log.y[:, 0], Family.of(log.y[:, 0]))
     pricer = prepare(likelihood, recipe, (), np.random.default_rng(0))
-    skeletons.opening(pricer, rounds=12)
+    base_models.opening(pricer, rounds=12)
     start = [node for p in recipe.grammar.start(pricer.setting) for node in pricer.price(p, None)]
     results = []
     for margin in (0.0, np.inf):

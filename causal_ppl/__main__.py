@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import causal_ppl as cp
-from causal_ppl.diagnostics.findings import figure
+from causal_ppl.reporting.findings import figure
 
 WORTH = 3.0  # dollars for each test result that is collected
 

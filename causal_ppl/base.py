@@ -24,8 +24,8 @@ from causal_ppl.frames.fingerprints import Fingerprint, match_rows, row_hashes
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.schema import Roles, Schema
 from causal_ppl.frames.table import as_frame, listing
-from causal_ppl.inference.nuisance import Learner, Models, Nuisance, cross_fit
-from causal_ppl.inference.synthesis import Recipe
+from causal_ppl.inference.ensemble.learning import Recipe
+from causal_ppl.inference.estimation.nuisance import Learner, Models, Nuisance, cross_fit
 from causal_ppl.models.families import choose_family
 from causal_ppl.runtime import progress_bar, warn
 

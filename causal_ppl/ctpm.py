@@ -15,10 +15,10 @@ from causal_ppl.frames.log import Log
 from causal_ppl.frames.schema import Roles, Schema
 from causal_ppl.frames.table import as_names, listing, plain, require_choice
 from causal_ppl.frames.treatments import read_dose
-from causal_ppl.inference.nuisance import Learner
-from causal_ppl.inference.procedure import Procedure
-from causal_ppl.inference.spending import calibration
-from causal_ppl.inference.synthesis import Recipe
+from causal_ppl.inference.ensemble.learning import Recipe
+from causal_ppl.inference.estimation.nuisance import Learner
+from causal_ppl.inference.policy.learner import Procedure
+from causal_ppl.inference.policy.spend_calibration import calibration
 from causal_ppl.models.doses import DOSE_LIKELIHOODS
 from causal_ppl.models.families import choose_family
 from causal_ppl.models.objective import Goal, Objective

@@ -13,17 +13,17 @@ from causal_ppl.frames.doses import Doses
 from causal_ppl.frames.features import Feature
 from causal_ppl.frames.fingerprints import Fingerprint
 from causal_ppl.frames.schema import Roles, Schema
-from causal_ppl.inference.choices import ChoiceFit
-from causal_ppl.inference.decider import Decider
-from causal_ppl.inference.draws import Draws
-from causal_ppl.inference.logging_policy import DoseRanges, LoggingPolicy
-from causal_ppl.inference.menu import Forecaster, Offer
-from causal_ppl.inference.mixture import Chains, Mixture
-from causal_ppl.inference.nuisance import Learner, Models
-from causal_ppl.inference.pooling import Member
-from causal_ppl.inference.strategy import Constants, Strategy
-from causal_ppl.inference.synthesis import Recipe
-from causal_ppl.inference.training import Fit
+from causal_ppl.inference.assignment.choice_model import ChoiceFit
+from causal_ppl.inference.assignment.propensities import DoseRanges, LoggingPolicy
+from causal_ppl.inference.ensemble.learning import Recipe
+from causal_ppl.inference.ensemble.mixture import Chains, Mixture
+from causal_ppl.inference.ensemble.pooling import Member
+from causal_ppl.inference.estimation.estimates import Draws
+from causal_ppl.inference.estimation.nuisance import Learner, Models
+from causal_ppl.inference.fitting.gauss_newton import Fit
+from causal_ppl.inference.policy.action_values import Forecaster, Offer
+from causal_ppl.inference.policy.decision_rule import Decider
+from causal_ppl.inference.policy.trained_policy import Constants, Strategy
 from causal_ppl.models.families import FAMILIES, Noise
 from causal_ppl.models.grammar import Grammar
 from causal_ppl.models.objective import Cost, Effect, Goal, Operation

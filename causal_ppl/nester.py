@@ -14,9 +14,9 @@ from causal_ppl.frames.fingerprints import Fingerprint
 from causal_ppl.frames.schema import Roles, Schema
 from causal_ppl.frames.table import as_frame, as_names, plain, require_choice
 from causal_ppl.frames.treatments import Treatments, is_continuous
-from causal_ppl.inference import nuts
-from causal_ppl.inference.nuisance import Learner
-from causal_ppl.inference.synthesis import Recipe
+from causal_ppl.inference.ensemble.learning import Recipe
+from causal_ppl.inference.estimation.nuisance import Learner
+from causal_ppl.inference.fitting import nuts
 from causal_ppl.models.families import FAMILIES, choose_family
 from causal_ppl.models.grammar import FIXED_PROGRAMS, Grammar, bind
 from causal_ppl.models.likelihood import Likelihood

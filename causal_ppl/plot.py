@@ -7,12 +7,12 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from causal_ppl.ctpm import CTPM
-from causal_ppl.diagnostics import charts
-from causal_ppl.diagnostics.formulas import Formula
-from causal_ppl.diagnostics.tree import program_tree
 from causal_ppl.frames.table import as_frame, require_choice
 from causal_ppl.nester import NESTER
 from causal_ppl.queries.checks import Diagnosed
+from causal_ppl.reporting import charts
+from causal_ppl.reporting.formulas import Formula
+from causal_ppl.reporting.program_tree import program_tree
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

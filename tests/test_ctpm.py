@@ -7,8 +7,8 @@ import torch
 from pyro import poutine
 
 import causal_ppl as cp
-from causal_ppl.inference.curves import top_share
-from causal_ppl.inference.weights import pareto_k
+from causal_ppl.inference.assignment.weights import pareto_k
+from causal_ppl.inference.policy.curves import top_share
 from causal_ppl.models import PolicyFactor
 
 PROFIT = cp.Effect("revenue") - cp.Effect("cost")

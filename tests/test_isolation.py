@@ -16,7 +16,7 @@ from pandas.testing import assert_frame_equal
 
 import causal_ppl as cp
 from causal_ppl.frames.fingerprints import Fingerprint
-from causal_ppl.inference import nuts
+from causal_ppl.inference.fitting import nuts
 
 pytestmark = pytest.mark.filterwarnings("ignore::causal_ppl.CausalWarning")
 

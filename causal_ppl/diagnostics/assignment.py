@@ -14,10 +14,10 @@ from causal_ppl.frames.actions import Actions
 from causal_ppl.frames.features import Feature
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.schema import Schema
-from causal_ppl.inference.draws import Draws, Estimate
-from causal_ppl.inference.logging_policy import FLOOR, LoggingPolicy
-from causal_ppl.inference.nuisance import Nuisance
-from causal_ppl.inference.weights import effective_size, pareto_k
+from causal_ppl.inference.assignment.propensities import FLOOR, LoggingPolicy
+from causal_ppl.inference.assignment.weights import effective_size, pareto_k
+from causal_ppl.inference.estimation.estimates import Draws, Estimate
+from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.runtime import chunks
 
 MAX_UNSUPPORTED, MIN_EFFECTIVE_SHARE = 0.02, 0.2

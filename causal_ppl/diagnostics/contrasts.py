@@ -11,11 +11,11 @@ from torch import Tensor
 
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.treatments import Action
-from causal_ppl.inference.averages import target_tilt
-from causal_ppl.inference.decider import Plan
-from causal_ppl.inference.draws import Draws, Estimate
-from causal_ppl.inference.evaluation import Assignment, Evaluator
-from causal_ppl.inference.nuisance import Nuisance, Scores
+from causal_ppl.inference.estimation.average_effects import target_tilt
+from causal_ppl.inference.estimation.estimates import Draws, Estimate
+from causal_ppl.inference.estimation.nuisance import Nuisance, Scores
+from causal_ppl.inference.policy.decision_rule import Plan
+from causal_ppl.inference.policy.evaluation import Assignment, Evaluator
 
 
 class Unavailable(ValueError):

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from causal_ppl.diagnostics.contrasts import Contrast, Unavailable
 from causal_ppl.frames.features import Feature
-from causal_ppl.inference.curves import SHARES, top_share
-from causal_ppl.inference.draws import Draws, Estimate
+from causal_ppl.inference.estimation.estimates import Draws, Estimate
+from causal_ppl.inference.policy.curves import SHARES, top_share
 
 MIN_ROWS = 100
 GROUPS = 5

@@ -17,7 +17,7 @@ from torch import Tensor
 from causal_ppl.diagnostics.contrasts import Contrast, Unavailable
 from causal_ppl.frames.covariates import Covariates
 from causal_ppl.frames.log import Log
-from causal_ppl.inference.draws import Draws, Estimate
+from causal_ppl.inference.estimation.estimates import Draws, Estimate
 
 BENCHMARK_ROWS = 10_000
 TRIED, SHOWN = 10, 3  # covariates, when none is named

@@ -17,7 +17,7 @@ from causal_ppl.frames.log import Inputs
 from causal_ppl.models.operators import Add, Hole, Multiply
 from causal_ppl.models.primitive import Linear, Params, Primitive, Prior
 from causal_ppl.models.readable import Treated
-from causal_ppl.models.terms import Term, Terms
+from causal_ppl.models.rules import Term, Terms
 
 Values = Mapping[Primitive, Params]
 

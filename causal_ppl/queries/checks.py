@@ -9,13 +9,14 @@ import pandas as pd
 import torch
 
 from causal_ppl.base import Estimator, Rows
-from causal_ppl.diagnostics import assignment, heterogeneity, pages, sensitivity
+from causal_ppl.diagnostics import assignment, heterogeneity, sensitivity
 from causal_ppl.diagnostics.contrasts import Contrast, Unavailable, by_group
-from causal_ppl.diagnostics.report import Checks
 from causal_ppl.frames.groups import read_groups
 from causal_ppl.frames.table import as_names, listing
-from causal_ppl.inference.draws import Draws, Estimate
-from causal_ppl.inference.nuisance import Nuisance
+from causal_ppl.inference.estimation.estimates import Draws, Estimate
+from causal_ppl.inference.estimation.nuisance import Nuisance
+from causal_ppl.reporting import pages
+from causal_ppl.reporting.report import Checks
 
 
 class Diagnosed(Estimator):

@@ -9,26 +9,26 @@ import numpy as np
 import pandas as pd
 import torch
 
-from causal_ppl import partitions
 from causal_ppl.base import Rows
-from causal_ppl.diagnostics import recommendations
 from causal_ppl.frames import plans
 from causal_ppl.frames.actions import Actions
 from causal_ppl.frames.doses import Doses
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.table import as_frame
 from causal_ppl.frames.treatments import read_doses
-from causal_ppl.inference.allocation import Allocator, Limits, flag_unsound
-from causal_ppl.inference.curves import Curves, curves
-from causal_ppl.inference.decider import Plan
-from causal_ppl.inference.draws import Draws
-from causal_ppl.inference.evaluation import Assignment, Evaluator, shuffled
-from causal_ppl.inference.menu import Offer
-from causal_ppl.inference.nuisance import Nuisance
-from causal_ppl.inference.policy_model import PolicyModel
-from causal_ppl.inference.strategy import Strategy
+from causal_ppl.inference.estimation.estimates import Draws
+from causal_ppl.inference.estimation.nuisance import Nuisance
+from causal_ppl.inference.policy.action_values import Offer
+from causal_ppl.inference.policy.allocation import Allocator, Limits, flag_unsound
+from causal_ppl.inference.policy.curves import Curves, curves
+from causal_ppl.inference.policy.decision_rule import Plan
+from causal_ppl.inference.policy.evaluation import Assignment, Evaluator, shuffled
+from causal_ppl.inference.policy.pyro_model import PolicyModel
+from causal_ppl.inference.policy.trained_policy import Strategy
 from causal_ppl.models.objective import Goal
+from causal_ppl.queries import dask_frames
 from causal_ppl.queries.checks import Diagnosed
+from causal_ppl.reporting import recommendations
 
 BUILT_IN_POLICIES = ("learned", "everyone", "best_constant", "random")
 
@@ -120,14 +120,14 @@ class Decisions(Diagnosed):
         actions, offer = self._offer(candidates, doses)
         allocator = Allocator(decider, offer, Limits.of(decider, share, budget))
         tabulate = partial(recommendations.plan_table, actions, offer, decider.goal)
-        if partitions.is_lazy(data):
-            return partitions.allocate(data, allocator, self._without_rows()._subjects, tabulate)
+        if dask_frames.is_lazy(data):
+            return dask_frames.allocate(data, allocator, self._without_rows()._subjects, tabulate)
         frame = as_frame(data)
         with self._working("recommending") as bar:
             subjects = self._subjects(frame)
             plan, worth = replace(allocator, bar=bar).plan(subjects)
         flag_unsound(decider, plan)
-        return tabulate(frame.index, partitions.within_range(plan, subjects), worth)
+        return tabulate(frame.index, dask_frames.within_range(plan, subjects), worth)
 
     def _trial(self, data: Any) -> tuple[Rows, Strategy, Evaluator]:
         """Held-out rows, the strategy that did not see them, and their scores."""

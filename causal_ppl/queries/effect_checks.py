@@ -8,14 +8,14 @@ import pandas as pd
 import torch
 
 from causal_ppl.base import Rows
-from causal_ppl.diagnostics import posterior
+from causal_ppl.diagnostics import arviz_export
 from causal_ppl.diagnostics.contrasts import Contrast
-from causal_ppl.diagnostics.findings import label
-from causal_ppl.diagnostics.pages import Report
-from causal_ppl.diagnostics.report import effect_report
 from causal_ppl.frames.table import plain, require_choice
-from causal_ppl.inference.nuisance import Nuisance
+from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.queries.effects import Effects
+from causal_ppl.reporting.findings import label
+from causal_ppl.reporting.pages import Report
+from causal_ppl.reporting.report import effect_report
 
 if TYPE_CHECKING:
     from xarray import DataTree
@@ -145,15 +145,15 @@ class EffectChecks(Effects):
         """
         mixture, treatments = self._mixture, self._treatments
         require_choice(program, range(len(mixture.members)), "program")
-        posterior.check_size(draws, max_rows)
+        arviz_export.check_size(draws, max_rows)
         fit, check = mixture.best, {}
         if program:
-            fit = posterior.member_fit(mixture, int(program), self._likelihood)
-            check = {"pareto_k": posterior.laplace_k(fit, self._likelihood)}
+            fit = arviz_export.member_fit(mixture, int(program), self._likelihood)
+            check = {"pareto_k": arviz_export.laplace_k(fit, self._likelihood)}
         elif mixture.chains is None:
             check = {"pareto_k": self._laplace_k()}
         seed = self._fitted.seed
-        sampled = posterior.ProgramDraws.of(mixture, fit, self._schema.names, draws, seed)
+        sampled = arviz_export.ProgramDraws.of(mixture, fit, self._schema.names, draws, seed)
         sampled.export.add_estimates("average_effect", self._average_effect(data), "treatment")
         if data is not None or self._state.rows is not None:
             rows = self._rows(data)
@@ -169,7 +169,7 @@ class EffectChecks(Effects):
         def compute() -> float:
             if self._mixture.chains is not None:
                 return np.nan
-            return posterior.laplace_k(self._mixture.best, self._likelihood)
+            return arviz_export.laplace_k(self._mixture.best, self._likelihood)
 
         return self._summary(None, ("laplace_k",), compute)
 

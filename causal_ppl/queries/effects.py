@@ -9,18 +9,23 @@ import numpy as np
 import pandas as pd
 import torch
 
-from causal_ppl import partitions
-from causal_ppl.diagnostics.formulas import Formula, programs_table
 from causal_ppl.frames.groups import read_groups
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.table import as_frame, require_choice
 from causal_ppl.frames.treatments import Treatments
-from causal_ppl.inference.averages import TARGETS, Groups, average_effects, average_outcomes
-from causal_ppl.inference.draws import Draws
-from causal_ppl.inference.mixture import Mixture
-from causal_ppl.inference.nuisance import Models
+from causal_ppl.inference.ensemble.mixture import Mixture
+from causal_ppl.inference.estimation.average_effects import (
+    TARGETS,
+    Groups,
+    average_effects,
+    average_outcomes,
+)
+from causal_ppl.inference.estimation.estimates import Draws
+from causal_ppl.inference.estimation.nuisance import Models
 from causal_ppl.models.likelihood import Likelihood, OutcomeModel
+from causal_ppl.queries import dask_frames
 from causal_ppl.queries.checks import Diagnosed
+from causal_ppl.reporting.formulas import Formula, programs_table
 
 
 class Effects(Diagnosed):
@@ -85,11 +90,11 @@ class Effects(Diagnosed):
         With two arms both may be left out. `baseline` defaults to the control. Returns `estimate`,
         `sd`, `lower`, `upper` and `supported` on the index of `data`, lazily for a Dask frame.
         """
-        if partitions.is_lazy(data):
+        if dask_frames.is_lazy(data):
             score = partial(
                 self._without_rows().effect, treatment=treatment, baseline=baseline, prob=prob
             )
-            return partitions.map_rows(data, score)
+            return dask_frames.map_rows(data, score)
         actions = [
             self._treatments.read(treatment, "treatment"),
             self._treatments.read(baseline, "control"),
@@ -101,8 +106,8 @@ class Effects(Diagnosed):
 
         The interval is for the mean, not for a single outcome. Columns are as for `effect`.
         """
-        if partitions.is_lazy(data):
-            return partitions.map_rows(
+        if dask_frames.is_lazy(data):
+            return dask_frames.map_rows(
                 data, partial(self._without_rows().predict, treatment=treatment, prob=prob)
             )
         frame, treatments = as_frame(data), self._treatments

@@ -9,15 +9,16 @@ import pandas as pd
 import torch
 
 from causal_ppl.base import Rows
-from causal_ppl.diagnostics import posterior, recommendations
+from causal_ppl.diagnostics import arviz_export
 from causal_ppl.diagnostics.contrasts import Contrast
-from causal_ppl.diagnostics.pages import Report
-from causal_ppl.diagnostics.report import policy_report
-from causal_ppl.inference.allocation import Limits
-from causal_ppl.inference.draws import Draws, Estimate
-from causal_ppl.inference.evaluation import Assignment
-from causal_ppl.inference.nuisance import Nuisance, cross_fit
+from causal_ppl.inference.estimation.estimates import Draws, Estimate
+from causal_ppl.inference.estimation.nuisance import Nuisance, cross_fit
+from causal_ppl.inference.policy.allocation import Limits
+from causal_ppl.inference.policy.evaluation import Assignment
 from causal_ppl.queries.decisions import Decisions, limits_key, plan_for
+from causal_ppl.reporting import recommendations
+from causal_ppl.reporting.pages import Report
+from causal_ppl.reporting.report import policy_report
 
 if TYPE_CHECKING:
     from xarray import DataTree
@@ -116,9 +117,9 @@ class PolicyChecks(Decisions):
         A policy has no likelihood, so there is a posterior group only. A value with no finite
         interval has NaN draws. `data`, `share` and `budget` are as for `sensitivity`.
         """
-        posterior.check_size(draws)
+        arviz_export.check_size(draws)
         value = self._evaluate(data, self._share(share, budget), budget)
-        export = posterior.Export(1, draws, np.random.default_rng(self._fitted.seed))
+        export = arviz_export.Export(1, draws, np.random.default_rng(self._fitted.seed))
         export.add_estimates("value", value, "policy", "quantity")
         return export.tree(inference="bootstrap")
 

@@ -1,0 +1,245 @@
+"""Export to ArviZ, and the check of a Laplace fit against the posterior it stands for."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from causal_ppl.frames.features import Names
+from causal_ppl.frames.log import Inputs, Log
+from causal_ppl.frames.treatments import Action
+from causal_ppl.inference.ensemble.mixture import Mixture
+from causal_ppl.inference.ensemble.pooling import member_program
+from causal_ppl.inference.estimation.estimates import Draws
+from causal_ppl.inference.fitting.gauss_newton import Fit, Start, fit_program
+from causal_ppl.inference.fitting.jacobians import jacobian
+from causal_ppl.models.likelihood import Likelihood, log_joint
+from causal_ppl.models.program import Site
+from causal_ppl.models.readable import Affine
+from causal_ppl.models.rules import Terms, term_text
+from causal_ppl.runtime import chunks, draw_seed, torch_seed
+
+if TYPE_CHECKING:
+    from xarray import DataTree
+
+CHECK_DRAWS, CHECK_ROWS = 1_000, 20_000
+MOST_CELLS = 50_000_000
+
+
+def check_size(draws: Any, max_rows: Any = 1) -> None:
+    for name, value in (("draws", draws), ("max_rows", max_rows)):
+        if not isinstance(value, Integral) or value < 1:
+            raise ValueError(f"`{name}` must be a whole number from 1, not {value!r}.")
+    if draws * max_rows > MOST_CELLS:
+        raise ValueError(
+            f"{draws:,} draws of {max_rows:,} rows exceed {MOST_CELLS:,} numbers. Ask for fewer."
+        )
+
+
+@dataclass
+class Export:
+    """Collects variables for a DataTree. Each array's first axis runs over all chains' draws."""
+
+    chains: int
+    draws: int
+    rng: np.random.Generator
+    groups: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
+    dims: dict[str, list[str]] = field(default_factory=dict)
+    coords: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def count(self) -> int:
+        return self.chains * self.draws
+
+    def add(self, group: str, name: str, values: Any, **coords: Any) -> None:
+        values = values.cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
+        if not group.endswith("data"):
+            values = values.reshape(self.chains, self.draws, *values.shape[1:])
+        self.groups.setdefault(group, {})[name] = values
+        self.dims[f"{group}/{name}"] = list(coords)
+        self.coords |= {dim: np.asarray(labels) for dim, labels in coords.items()}
+
+    def add_estimates(self, name: str, estimates: Draws, *dims: str) -> None:
+        """Bootstrap draws of estimates whose index is the full product of its levels."""
+        index = estimates.index
+        levels = [index.get_level_values(level).unique() for level in range(index.nlevels)]
+        values = estimates.sample(self.count, self.rng).reshape(-1, *map(len, levels))
+        self.add("posterior", name, values, **dict(zip(dims, levels, strict=True)))
+
+    def tree(self, **attrs: Any) -> "DataTree":
+        from arviz_base import dict_to_dataset
+        from xarray import DataTree
+
+        tree = DataTree.from_dict(
+            {
+                group: dict_to_dataset(
+                    variables,
+                    attrs={"inference_library": "causal_ppl"},
+                    coords=self.coords,
+                    dims={name: self.dims[f"{group}/{name}"] for name in variables},
+                    sample_dims=[] if group.endswith("data") else ["chain", "draw"],
+                    check_conventions=False,
+                )
+                for group, variables in self.groups.items()
+            }
+        )
+        tree.attrs = attrs
+        return tree
+
+
+def member_fit(mixture: Mixture, place: int, likelihood: Likelihood) -> Fit:
+    """One of the averaged programs, with a Laplace posterior of its own."""
+    member = mixture.members[place]
+    pooled = mixture.fits[member.fit]
+    program, mean = member_program(pooled, member)
+    kept = len(mean) - len(member.terms)
+    precision = pooled.precision[[*range(kept), *(kept + term for term in member.terms)]]
+    start = Start(program.unpack(mean), program.unpack(precision), pooled.noise)
+    return fit_program(program, likelihood, np.random.default_rng(0), start, steps=5, tune=False)
+
+
+def _laplace_draws(fit: Fit, count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """Parameter vectors, and their log density up to a constant."""
+    white = fit.mean.new_tensor(rng.standard_normal((count, len(fit.mean))))
+    return fit.mean + white @ torch.linalg.cholesky(fit.covariance).T, -white.square().sum(1) / 2
+
+
+def laplace_k(fit: Fit, likelihood: Likelihood) -> float:
+    """Pareto k of the posterior over its Laplace fit. NaN if that is exact, or for many rows."""
+    from arviz_stats.base import array_stats
+
+    if (fit.program.is_linear and likelihood.family.name == "normal") or (
+        len(likelihood) > CHECK_ROWS
+    ):
+        return np.nan
+    flats, proposed = _laplace_draws(fit, CHECK_DRAWS, np.random.default_rng(0))
+    exact = [log_joint(fit.program, flat, fit.precision, likelihood, fit.noise) for flat in flats]
+    # psislw takes the negated log weights. If a few draws have all the weight, its fit is NaN.
+    with np.errstate(all="ignore"):
+        shape = float(array_stats.psislw((proposed - torch.stack(exact)).cpu().numpy())[1])
+    return np.inf if np.isnan(shape) else shape
+
+
+def _distinct(labels: Iterable[str]) -> list[str]:
+    seen: Counter[str] = Counter()
+    distinct = []
+    for label in labels:
+        seen[label] += 1
+        distinct.append(label if seen[label] == 1 else f"{label} ({seen[label]})")
+    return distinct
+
+
+def _site_coords(site: Site, names: Names) -> dict[str, Any]:
+    node, stem = site.node, site.name.removesuffix(f"_{site.key}")
+    if isinstance(node, Terms):
+        return {f"{stem}_term": _distinct(term_text(term, names) for term in node.terms)}
+    if isinstance(node, Affine):
+        labels = [names[column].name for column in node.columns] + ["bias"] * node.settings["bias"]
+        return {f"{stem}_column": _distinct(labels)}
+    axes = enumerate(site.prior.shape)
+    return {f"{site.name}_{'index' if i == 0 else f'unit_{i}'}": range(size) for i, size in axes}
+
+
+@dataclass(frozen=True)
+class ProgramDraws:
+    """A program's parameters, drawn from its posterior and from its prior."""
+
+    mixture: Mixture
+    fit: Fit
+    export: Export
+    flats: Mapping[str, Tensor]
+
+    @classmethod
+    def of(cls, mixture: Mixture, fit: Fit, names: Names, draws: int, seed: int) -> "ProgramDraws":
+        rng, chains = np.random.default_rng(seed), mixture.chains if fit is mixture.best else None
+        if chains is None:
+            # One chain, so that ArviZ gives no R-hat for draws that are independent anyway.
+            export, posterior = Export(1, draws, rng), _laplace_draws(fit, draws, rng)[0]
+        else:
+            export = Export(chains.draws.shape[0], chains.draws.shape[1], rng)
+            posterior = chains.draws.flatten(0, 1)
+            for name, values in chains.stats.items():
+                export.add("sample_stats", name, values.flatten())
+        prior = posterior.new_tensor(rng.standard_normal(posterior.shape)) * fit.precision.rsqrt()
+        flats = {"posterior": posterior, "prior": prior}
+        for group, flat in flats.items():
+            params = fit.program.unpack(flat)
+            for site in fit.program.sites:
+                export.add(
+                    group, site.name, params[site.node][site.key], **_site_coords(site, names)
+                )
+        return cls(mixture, fit, export, flats)
+
+    def _values(self, group: str, inputs: Inputs) -> Tensor:
+        """The program's value under each draw; shape (draws, rows)."""
+        fit, program, flats = self.fit, self.fit.program, self.flats[group].to(inputs.x)
+        if group == "prior" or "sample_stats" in self.export.groups:
+            return torch.vmap(lambda v: program.compute(program.unpack(v), inputs), chunk_size=32)(
+                flats
+            )
+        # A Laplace fit is the posterior of the linearised program. Its draws leave a network's
+        # curved ridge, so the network itself would predict nonsense from them.
+        slopes = jacobian(program, fit.mean if fit.anchor is None else fit.anchor, inputs)
+        return program.compute(program.unpack(fit.mean), inputs) + (flats - fit.mean) @ slopes
+
+    def add_effects(
+        self, log: Log, actions: list[Action], baseline: Action, labels: pd.Index
+    ) -> None:
+        """The program's own mean effect over these rows."""
+        means = []
+        for action in actions:
+            total = log.weight.new_zeros(self.export.count)
+            for part in (log[rows] for rows in chunks(len(log), self.export.count)):
+                sides = [part.given(*side).inputs() for side in (action, baseline)]
+                given, untreated = (
+                    self.mixture.family.mean(self._values("posterior", s)) for s in sides
+                )
+                total += (given - untreated) @ part.weight
+            means.append(total / log.weight.sum())
+        self.export.add("posterior", "program_effect", torch.stack(means, 1), treatment=labels)
+
+    def add_rows(self, log: Log, index: pd.Index, places: np.ndarray) -> None:
+        """Observed outcomes, predictive draws and the log likelihood, in the outcome's units.
+
+        The rows stand at `places` in a table with this `index`, which labels them if it can.
+        """
+        labels = index[places] if index.is_unique and index.nlevels == 1 else places
+        export, noise = self.export, self.fit.noise
+        likelihood = Likelihood.of(log, log.y[:, 0], self.mixture.family)
+        inputs = log.inputs()
+        export.add("observed_data", "outcome", log.y[:, 0], row=labels)
+        for group in self.flats:
+            values = self._values(group, inputs)
+            if group == "posterior":
+                self._add_log_likelihood(likelihood, values, labels)
+            if log.cluster is not None:
+                cluster = log.cluster.unique(return_inverse=True)[1]
+                shape = (len(values), int(cluster.max()) + 1)
+                intercepts = export.rng.normal(0, noise.cluster_variance**0.5, shape)
+                values = values + values.new_tensor(intercepts)[:, cluster]
+            with torch_seed(draw_seed(export.rng)):
+                drawn = likelihood.family.decode(likelihood.distribution(values, noise).sample())
+            export.add(f"{group}_predictive", "outcome", drawn, row=labels)
+
+    def _add_log_likelihood(self, likelihood: Likelihood, values: Tensor, labels: Any) -> None:
+        """By row or, since a cluster's rows are not independent, by cluster."""
+        log, noise, family = likelihood.log, self.fit.noise, likelihood.family
+        density = likelihood.distribution(values, noise).log_prob(likelihood.y)
+        density = log.weight * (density - np.log(family.scale))
+        if log.cluster is None:
+            self.export.add("log_likelihood", "outcome", density, row=labels)
+            return
+        clusters, sums = log.cluster.unique(), []
+        for rows in (log.cluster == cluster for cluster in clusters):
+            own = replace(log[rows], cluster=torch.zeros_like(log.cluster[rows]))
+            shared = torch.vmap(
+                Likelihood(own, likelihood.y[rows], family).cluster_log_prob, (0, None)
+            )
+            sums.append(density[:, rows].sum(1) + shared(values[:, rows], noise))
+        self.export.add("log_likelihood", "outcome", torch.stack(sums, 1), cluster=clusters.cpu())

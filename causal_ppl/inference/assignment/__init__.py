@@ -1,0 +1,1 @@
+"""How the log chose its actions: propensities, support and weights."""

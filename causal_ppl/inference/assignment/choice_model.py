@@ -1,0 +1,70 @@
+"""Training a `ChoicePropensity`, stopped early on held-out rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causal_ppl.inference.fitting.gradient_descent import Adam, clearly_positive, first_values
+from causal_ppl.models.propensity import ChoicePropensity
+
+BATCH, STEPS, CHECK_EVERY, PATIENCE = 512, 1_200, 25, 4
+MAX_CHECK_ROWS = 5_000
+
+
+@dataclass(frozen=True)
+class ChoiceFit:
+    """A fitted `ChoicePropensity`. With no parameters, every row has the overall shares."""
+
+    features: Tensor
+    shares: Tensor
+    params: dict[str, Tensor] | None = None
+
+    def probabilities(self, x: Tensor) -> Tensor:
+        if self.params is None:
+            return self.shares.to(x).expand(*x.shape[:-1], -1)
+        model = ChoicePropensity(x.shape[-1], self.features, self.shares)
+        return model.log_probs({key: value.to(x) for key, value in self.params.items()}, x).exp()
+
+
+def fit_choices(
+    x: Tensor, chosen: Tensor, weight: Tensor, features: Tensor, rng: np.random.Generator
+) -> ChoiceFit:
+    """Fit to rows in random order. The covariates are used only if held-out rows call for them."""
+    counts = torch.bincount(chosen, weight, len(features)) + 1e-9
+    flat = ChoiceFit(features, counts / counts.sum())
+    held = min(len(x) // 4, MAX_CHECK_ROWS)
+    if held < 20:
+        return flat
+    x, weight = x.float(), (weight / weight.mean()).float()
+    model = ChoicePropensity(x.shape[1], features, flat.shares)
+    params = first_values(model.priors(), x, rng)
+    adam = Adam(params.values())
+
+    def fit_of(rows: slice | Tensor) -> Tensor:
+        return weight[rows] * model.log_probs(params, x[rows]).gather(1, chosen[rows, None])[:, 0]
+
+    with torch.no_grad():
+        start = best = fit_of(slice(held))
+    kept, waited = None, 0
+    for step in range(1, STEPS + 1):
+        rows = torch.from_numpy(rng.integers(held, len(x), BATCH))
+        with torch.enable_grad():
+            # A lasso on the subject's side, since most covariates play no part in the choice.
+            shrink = sum(
+                params[key][: x.shape[1] + 1].norm(dim=1).sum() for key in ("hidden", "subject")
+            )
+            adam.step(
+                shrink * 0.3 / len(x) ** 0.5 - fit_of(rows).mean(), 0.03 / (1 + step / 100 + waited)
+            )
+        if step % CHECK_EVERY == 0:
+            with torch.no_grad():
+                checked = fit_of(slice(held))
+            waited += 1
+            if checked.mean() > best.mean() + 2e-4:
+                best, waited = checked, 0
+                kept = {key: value.detach().clone() for key, value in params.items()}
+            if waited == (PATIENCE if kept else 3):
+                break
+    return ChoiceFit(features, flat.shares, kept) if clearly_positive(best - start, 0.5) else flat

@@ -1,0 +1,1 @@
+"""Doubly robust scores, and estimates from them."""

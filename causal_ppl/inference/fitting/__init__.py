@@ -1,0 +1,1 @@
+"""One program's parameters: Gauss-Newton, gradient descent, NUTS and Jacobians."""

@@ -1,0 +1,124 @@
+"""A program's values, Jacobian, gradient and Gauss-Newton curvature over many rows."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from causal_ppl.frames.log import Inputs
+from causal_ppl.inference.fitting.node_jacobians import slopes
+from causal_ppl.models.families import Noise
+from causal_ppl.models.likelihood import Likelihood
+from causal_ppl.models.primitive import Primitive
+from causal_ppl.models.program import Program
+
+
+def width(program: Program) -> int:
+    """Roughly how many numbers a forward pass holds per row."""
+    return 32 + 2 * len(program.terms)
+
+
+def values(program: Program, flat: Tensor, likelihood: Likelihood) -> Tensor:
+    params = program.unpack(flat.to(likelihood.log.dtype))
+    parts = [program.compute(params, inputs) for _, inputs in likelihood.batches(width(program))]
+    return torch.cat(parts).double() + likelihood.offset
+
+
+def jacobian(program: Program, flat: Tensor, inputs: Inputs) -> Tensor:
+    """Each row's derivative in each parameter, shaped (parameters, rows)."""
+    rows = len(inputs.x)
+    result = inputs.x.new_zeros(program.size, rows)
+    spans = {(site.node, site.key): site.span for site in program.sites}
+    for linear, gated in program.linear_parts:
+        features = linear.features(inputs)
+        result[spans[linear, "weight"]].add_(features * inputs.action[:, 0] if gated else features)
+    curved, params = program.curved, program.unpack(flat.to(result))
+    if not curved.sites or not rows:
+        return result
+
+    # Rows are independent, so one backward pass gives each row's derivative in each node's value.
+    taps = {site.node: result.new_zeros(rows, requires_grad=True) for site in curved.sites}
+    outputs: dict[Primitive, Tensor] = {}
+    with torch.enable_grad():
+        for node in curved.nodes:
+            operands = (outputs[operand] for operand in node.operands)
+            outputs[node] = node.compute(params.get(node, {}), inputs, *operands) + taps.get(
+                node, 0
+            )
+        pulls = torch.autograd.grad(
+            outputs[curved.root].sum(), [*taps.values()], materialize_grads=True
+        )
+    for node, pull in zip(taps, pulls, strict=True):
+        given = [outputs[operand].detach().expand(rows) for operand in node.operands]
+        for key, slope in slopes(node, params[node], inputs, given).items():
+            block = result[spans[node, key]]
+            block.addcmul_(slope.reshape(block.shape), pull)
+    return result
+
+
+def gradient(program: Program, flat: Tensor, likelihood: Likelihood, score: Tensor) -> Tensor:
+    """The log likelihood's gradient, by a backward pass instead of a Jacobian."""
+    total = torch.zeros_like(flat)
+    with torch.enable_grad():
+        leaf = flat.to(likelihood.log.dtype).clone().requires_grad_()
+        for rows, inputs in likelihood.batches(width(program)):
+            value = program.compute(program.unpack(leaf), inputs)
+            total += torch.autograd.grad(value @ score[rows].to(value), leaf)[0]
+    return total
+
+
+def normal_equations(
+    blocks: Iterable[tuple[slice, Tensor]], likelihood: Likelihood, value: Tensor, noise: Noise
+) -> tuple[Tensor, Tensor]:
+    """The log likelihood's gradient and curvature, from blocks of a Jacobian, which it uses up."""
+    score, information = likelihood.score(value, noise)
+    root, cluster = information.sqrt(), likelihood.log.cluster
+    slope = curvature = value.new_zeros(())
+    sums = None
+    for rows, block in blocks:
+        slope = slope + block @ score[rows].to(block)
+        block *= root[rows].to(block)
+        curvature = curvature + _gram(block).double()
+        if cluster is not None:
+            if sums is None:
+                sums = block.new_zeros(len(block), int(cluster.max()) + 1)
+            sums.index_add_(1, cluster[rows], block * root[rows].to(block))
+    # Rounding must not make the curvature indefinite.
+    curvature.diagonal().mul_(1 + 256 * torch.finfo(block.dtype).eps + 1e-11)
+    if sums is not None:
+        shared = sums.double() * likelihood.cluster_precision(information, noise).rsqrt()
+        curvature -= shared @ shared.T
+    return slope.double(), curvature
+
+
+def factorised(curvature: Tensor, precision: Tensor) -> Tensor:
+    """The Cholesky factor of curvature plus prior, raising the curvature's diagonal if need be.
+
+    With many collinear columns and almost no noise, rounding can outweigh the usual margin.
+    """
+    for boost in (1e-4, 1e-3, 1e-2):
+        factor, failed = torch.linalg.cholesky_ex(curvature + precision.diag())
+        if not failed:
+            return factor
+        curvature.diagonal().mul_(1 + boost)
+    return torch.linalg.cholesky(curvature + precision.diag())
+
+
+def _gram(block: Tensor) -> Tensor:
+    """`block @ block.T`, skipping most of the half that symmetry gives."""
+    size, step = len(block), 96
+    gram = block.new_empty(size, size)
+    for start in range(0, size, step):
+        strip = block[start : start + step] @ block[start:].T
+        gram[start:, start : start + step] = strip.T
+        gram[start : start + step, start:] = strip
+    return gram
+
+
+def expansion(
+    program: Program, flat: Tensor, likelihood: Likelihood, value: Tensor, noise: Noise
+) -> tuple[Tensor, Tensor]:
+    """`normal_equations` of a program, in chunks."""
+    batches = likelihood.batches(program.size)
+    blocks = ((rows, jacobian(program, flat, inputs)) for rows, inputs in batches)
+    return normal_equations(blocks, likelihood, value, noise)

@@ -1,0 +1,1 @@
+"""Training a policy, allocating under limits, and valuing plans."""

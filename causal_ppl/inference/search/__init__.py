@@ -1,0 +1,1 @@
+"""A program's structure: A*, scoring, the sampler of rules, and pruning."""

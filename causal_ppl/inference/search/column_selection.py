@@ -1,0 +1,68 @@
+"""Which covariates the costly primitives read, judged from the opening fit."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from causal_ppl.frames.log import Inputs
+from causal_ppl.inference.fitting import jacobians
+from causal_ppl.inference.fitting.gauss_newton import Fit
+from causal_ppl.inference.search.rule_search import TermSearch, term_weights
+from causal_ppl.models.grammar import KERNEL_OPTIONS, Setting
+from causal_ppl.models.likelihood import Likelihood
+from causal_ppl.models.operators import Add
+from causal_ppl.models.primitive import Leaf, Positions
+from causal_ppl.models.program import Program
+
+NETWORK_COLUMNS = 20
+MODIFIERS = 6
+LEAST_GAIN = 2.0  # nats
+
+
+def predictors(fit: Fit, setting: Setting) -> Positions:
+    """The covariates that matter most to a fit, by its slopes and its terms."""
+    size = np.zeros(len(setting.covariates) + len(setting.propensity))
+    for site in fit.program.sites:
+        if isinstance(site.node, Leaf) and not site.node.reads_action:
+            size[list(site.node.columns)] += fit.mean[site.span].abs().cpu().numpy()
+    for term, weight in term_weights(fit).items():
+        size[[factor.column for factor in term if factor.column >= 0]] += abs(weight)
+    count = len(setting.covariates)
+    # A few more columns are not worth the risk of dropping one that matters.
+    kept = count if count <= 1.3 * NETWORK_COLUMNS else NETWORK_COLUMNS
+    return Positions(np.argsort(-size[:count], kind="stable")[:kept].tolist())
+
+
+def modifiers(fit: Fit, search: TermSearch) -> Positions:
+    """The covariates that a fit's effect leans on most, then those that its residual suggests."""
+    likelihood = search.likelihood
+    gains = _reliance(fit, likelihood)
+    if not gains:
+        return Positions()
+    value = jacobians.values(fit.program, fit.mean, likelihood)
+    score, information = likelihood.score(value, fit.noise)
+    hints: dict[int, float] = defaultdict(float)
+    for acted in likelihood.inputs.action.T[: 2 + KERNEL_OPTIONS]:
+        if acted.std() > 0:
+            screened = search.screen.best_gains(acted - acted.mean(), score, information)
+            hints |= {column: max(gain, hints[column]) for column, gain in screened.items()}
+    for column, gain in gains.items():
+        hints[column] += gain * float(information.sum()) / 4 + LEAST_GAIN
+    ranked = sorted((c for c in hints if c >= 0 and hints[c] > LEAST_GAIN), key=lambda c: -hints[c])
+    return Positions(sorted(ranked[:MODIFIERS]))
+
+
+def _reliance(fit: Fit, likelihood: Likelihood) -> dict[int, float]:
+    """For each covariate in the effect, the mean square by which shuffling it moves the effect."""
+    effect = Program(Add(*(node for node in fit.program.addends if node.reads_action)))
+    used = {factor.column for term in effect.terms for factor in term}
+    used.update(c for node in effect.nodes if isinstance(node, Leaf) for c in node.columns)
+    inputs = likelihood.sample(2_000).inputs
+    params = fit.program.unpack(fit.mean.to(inputs.x))
+    before, reliance = effect.compute(params, inputs), {}
+    for column in sorted(c for c in used if c >= 0):
+        x = inputs.x.clone()
+        x[:, column] = x[:, column].roll(len(x) // 2)
+        after = effect.compute(params, Inputs(x, inputs.action))
+        reliance[column] = float((after - before).square().mean())
+    return reliance

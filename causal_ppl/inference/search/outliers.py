@@ -1,0 +1,88 @@
+"""Keeping outliers and unusually noisy rows from buying structure."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causal_ppl.inference.fitting import jacobians
+from causal_ppl.inference.fitting.gauss_newton import Fit
+from causal_ppl.inference.search.rule_sampler import Sweep
+from causal_ppl.models.likelihood import Likelihood
+
+ROW_GAIN = 4.0  # the most nats that one row may earn a skeleton
+# Nats charged for each unit by which a term's own rows are noisier than the model assumes.
+NOISE_SURCHARGE = 10.0
+
+
+def windfall(richer: Fit, simpler: Fit, likelihood: Likelihood) -> float:
+    """How much of a gain in likelihood is owed to outliers, or to unusually noisy rows."""
+    new, old = (jacobians.values(f.program, f.mean, likelihood) for f in (richer, simpler))
+    gains = likelihood.rows(new, simpler.noise) - likelihood.rows(old, simpler.noise)
+    lucky = gains.abs() > ROW_GAIN
+
+    def height(value: Tensor) -> float:
+        # Absorbing an outlier also lowers the noise, which flatters every other row.
+        noise = likelihood.fit_noise(value, simpler.noise, 0.0)
+        return float(likelihood.rows(value, noise).sum())
+
+    patched = height(new.where(lucky, old))
+    single = patched - height(old) - ROW_GAIN * float(gains[lucky].sign().sum())
+    score, information = likelihood.score(new, richer.noise)
+    change = (new - old).square().masked_fill(lucky, 0)
+    dispersion = float(change @ score**2 / (change @ information + 1e-12))
+    return max(0.0, single) + max(0.0, height(new) - patched) * (1 - 1 / max(dispersion, 1.0))
+
+
+def surcharges(
+    sweep: Sweep, response: Tensor, blocks: list[tuple[slice, Tensor]], residual: Tensor
+) -> np.ndarray:
+    """Extra cost for terms that rest on unusually noisy rows, so that outliers cannot buy one.
+
+    It compares the sandwich variance of each term's weight, after that term's own fit, with the
+    variance that the model assumes. A term counts for what it adds to the skeleton and the other
+    terms in use, since two like terms can single out a row between them. The Jacobian's `blocks`
+    and `residual` are in units of the noise.
+    """
+    members, kept = sweep.members, len(response)
+    among = sweep.matrix[members].to(response)
+    # What is left of a member is its column of the inverse, which includes the member itself.
+    among[:, members] /= -among[:, members].diagonal()
+    own = torch.from_numpy(~sweep.active).to(response)
+    others = torch.cat([response * own - response[:, members] @ among, among]).T
+    used = [*range(kept), *(kept + member for member in members)]
+    moments = response.new_zeros(5, len(own))
+    for rows, block in blocks:
+        part = torch.addmm(
+            block[kept:] * own.to(block)[:, None], others.to(block), block[used], alpha=-1
+        )
+        errors, squares = residual[rows].to(block), part * part
+        sums = [part @ errors, squares.sum(1), squares @ errors**2, part.mul_(squares) @ errors]
+        moments += torch.stack([*sums, squares.square_().sum(1)])
+    pull, mass, noise, cross, fourth = moments.cpu().numpy()
+    # The prior counts as well-behaved rows, so a term that adds next to nothing is left alone.
+    total = mass + sweep.precision
+    weight, leverage = pull / total, np.minimum(fourth / total**2, 0.9)
+    spread = (noise - 2 * weight * cross + weight**2 * fourth) / (1 - leverage) ** 2
+    return np.where(leverage < 0.5, NOISE_SURCHARGE * np.maximum((spread - mass) / total, 0), 1e6)
+
+
+def tamed(likelihood: Likelihood, fit: Fit) -> Likelihood | None:
+    """The outcome with its residuals clipped, if they have heavy tails on both sides.
+
+    It serves only to choose structure. Weights come from the raw outcome, so means stay unbiased.
+    """
+    if likelihood.family.name != "normal":
+        return None
+    value, scale = (
+        jacobians.values(fit.program, fit.mean, likelihood),
+        fit.noise.scale[likelihood.arm],
+    )
+    residual = (likelihood.y - value) / scale
+    limit = 2.5 * 1.48 * residual.abs().median()
+    tails = sorted([int((residual > limit).sum()), int((residual < -limit).sum())])
+    clipped = residual.clamp(-limit, limit)
+    if 2 * tails[0] < tails[1] or not 1.5 < residual.var() / clipped.var() < 20:
+        return None
+    return replace(likelihood, y=(value + scale * clipped).float().double())

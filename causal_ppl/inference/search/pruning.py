@@ -1,0 +1,44 @@
+"""Shortening the best program to the parts that pay for themselves."""
+
+import numpy as np
+
+from causal_ppl.inference.fitting.gauss_newton import Fit, fit_program
+from causal_ppl.inference.search.outliers import windfall
+from causal_ppl.inference.search.rule_search import TermSearch, term_weights, with_terms
+from causal_ppl.models.operators import Add, Exp, IfThenElse, Multiply
+from causal_ppl.models.primitive import Primitive
+from causal_ppl.models.program import Program
+from causal_ppl.models.readable import Treated
+
+
+def pruned(fit: Fit, search: TermSearch, rng: np.random.Generator) -> Fit:
+    """Straighten idle links, and drop each idle part of the effect so that "no effect" can win."""
+
+    def better(fit: Fit, skeleton: Program, steps: int) -> Fit:
+        program, start = with_terms(fit, term_weights(fit), skeleton=skeleton)
+        trial = search.priced(fit_program(program, search.likelihood, rng, start, steps))
+        return trial if trial.score < fit.score + windfall(fit, trial, search.likelihood) else fit
+
+    if any(isinstance(node, Exp) for node in fit.program.nodes):
+        fit = better(fit, fit.program.skeleton.rewritten(_straightened), steps=4)
+    # Parts that mix baseline and effect go first, since they can hide behind a constant.
+    for node in reversed(fit.program.skeleton.addends):
+        rest = [other for other in fit.program.skeleton.addends if other is not node]
+        if not node.reads_action or not rest:
+            continue
+        untreated = Program(node).rewritten(_as_if_untreated)
+        if untreated.size and not untreated.root.reads_action:
+            fit = better(fit, Program(Add(*rest, untreated.root)), steps=15)
+        else:
+            fit = better(fit, Program(Add(*rest)), steps=4)
+    return fit
+
+
+def _straightened(node: Primitive) -> Primitive:
+    return node.operands[0] if isinstance(node, Exp) else node
+
+
+def _as_if_untreated(node: Primitive) -> Primitive:
+    if isinstance(node, Multiply | IfThenElse) and isinstance(node.operands[0], Treated):
+        return Add(*node.operands[2:])
+    return node

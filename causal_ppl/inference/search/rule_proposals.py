@@ -1,0 +1,136 @@
+"""Which terms to try next: screened extensions of parents, and variations of terms in use."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from causal_ppl.frames.features import TREATED
+from causal_ppl.inference.search.rule_screening import Screen
+from causal_ppl.models.rules import (
+    ABOVE,
+    IF_TREATED,
+    LINE,
+    MIRROR,
+    RISE,
+    Factor,
+    Term,
+    is_effect,
+    make_term,
+)
+
+PARENTS = 64
+EXTENSIONS = 48
+VARIATIONS = 64
+
+
+@dataclass(frozen=True)
+class Proposer:
+    screen: Screen
+    gates: tuple[Term, ...]  # no gate, then the arms' if there is a control
+    max_depth: int
+
+    def propose(
+        self, active: list[Term], score: Tensor, information: Tensor, rng: np.random.Generator
+    ) -> list[Term]:
+        if not self.screen.knots:
+            return []
+        parents = self._parents(active, rng)
+        known = {*active, *self.gates}
+        in_model = [parent in known for parent in parents]
+        found = self.screen.extensions(parents, in_model, score, information, EXTENSIONS, rng)
+        in_use = list(dict.fromkeys(factor for term in active for factor in term))
+        proposals = []
+        for parent, factor in found:
+            factor = self._reused(factor, in_use)
+            proposals += [(*parent, factor), (*parent, _mirrored(factor))]
+        variations = list(dict.fromkeys(v for term in active for v in self._variations(term, rng)))
+        proposals += _some(variations, VARIATIONS, rng)
+        return [term for term in map(self._valid, proposals) if term]
+
+    def _parents(self, active: list[Term], rng: np.random.Generator) -> list[Term]:
+        """The gates, terms in use, those less a factor or regated, and some single columns."""
+        bodies = [_body(term) for term in active]
+        shorter = [(*term[:i], *term[i + 1 :]) for term in active for i in range(len(term))]
+        regated = [make_term((*gate, *body)) for body in bodies for gate in self.gates]
+        singles = [
+            make_term(
+                (
+                    *gate,
+                    Factor(c, ABOVE, float(cuts[0])) if len(cuts) == 1 else Factor(c, LINE, 0.0),
+                )
+            )
+            for c, cuts in self.screen.knots.items()
+            for gate in self.gates
+        ]
+        related = [
+            t for t in dict.fromkeys(active + shorter + regated) if _depth(t) <= self.max_depth
+        ]
+        parents = [*self.gates, *_some(related, PARENTS - 16, rng)]
+        if self.max_depth > 1:
+            parents += _some(singles, min(PARENTS - len(parents), 32), rng)
+        return list(dict.fromkeys(parents))
+
+    def _reused(self, factor: Factor, in_use: list[Factor]) -> Factor:
+        """A screened knot is coarse: prefer one in use that lies in the same gap."""
+        if factor.kind == LINE:
+            return factor
+        cuts = self.screen.knots[factor.column]
+        place = int(np.searchsorted(cuts, factor.knot))
+        low = cuts[place - 1] if place else -np.inf
+        high = cuts[place + 1] if place + 1 < len(cuts) else np.inf
+        near = [
+            f.knot
+            for f in in_use
+            if f.column == factor.column and f.kind != LINE and f.is_test == factor.is_test
+        ]
+        near = [knot for knot in near if low < knot < high]
+        return (
+            factor._replace(knot=min(near, key=lambda k: abs(k - factor.knot))) if near else factor
+        )
+
+    def _variations(self, term: Term, rng: np.random.Generator) -> list[Term]:
+        body = _body(term)
+        found = [make_term((*gate, *body)) for gate in self.gates]
+        for position, factor in enumerate(term):
+            if factor.column == TREATED:
+                continue
+            rest, cuts = (*term[:position], *term[position + 1 :]), self.screen.knots[factor.column]
+            changed = [_mirrored(factor)]
+            if len(cuts) > 1:
+                place = np.searchsorted(cuts, factor.knot) + rng.integers(-2, 2)
+                knot = float(
+                    rng.choice(cuts) if factor.kind == LINE else cuts[place.clip(0, len(cuts) - 1)]
+                )
+                changed += [
+                    Factor(factor.column, LINE, 0.0),
+                    Factor(factor.column, RISE + int(rng.integers(2)), knot),
+                ]
+            found += [rest, *(make_term((*rest, new)) for new in changed)]
+        return [variation for variation in found if variation != term]
+
+    def _valid(self, factors: Sequence[Factor]) -> Term | None:
+        body = _body(make_term(factors))
+        if not body or _depth(body) > self.max_depth or len(body) > self.max_depth + 3:
+            return None
+        if is_effect(body) and len(self.gates) > 1:
+            return make_term((IF_TREATED, *body))
+        return make_term(factors)
+
+
+def _body(term: Term) -> Term:
+    return tuple(factor for factor in term if factor.column != TREATED)
+
+
+def _depth(term: Term) -> int:
+    """How many of a term's factors are on covariates."""
+    return sum(factor.column >= 0 for factor in term)
+
+
+def _mirrored(factor: Factor) -> Factor:
+    return factor._replace(kind=MIRROR[factor.kind])
+
+
+def _some(terms: list[Term], count: int, rng: np.random.Generator) -> list[Term]:
+    return [terms[position] for position in rng.permutation(len(terms))[:count]]

@@ -1,0 +1,149 @@
+"""The grammar rule that adds terms: propose a pool, sweep it, move thresholds, retrain."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from causal_ppl.inference.fitting import jacobians
+from causal_ppl.inference.fitting.gauss_newton import Fit, Start, fit_program
+from causal_ppl.inference.search.outliers import surcharges
+from causal_ppl.inference.search.rule_prior import TermPrior, cost_of
+from causal_ppl.inference.search.rule_proposals import Proposer
+from causal_ppl.inference.search.rule_sampler import Sweep, marginalise
+from causal_ppl.inference.search.rule_screening import Screen
+from causal_ppl.models.likelihood import Likelihood
+from causal_ppl.models.primitive import Params, Primitive
+from causal_ppl.models.program import Program
+from causal_ppl.models.rules import Term, Terms, is_effect
+
+SWEEPS = 3
+
+
+def term_weights(fit: Fit) -> dict[Term, float]:
+    values = fit.program.unpack(fit.mean)
+    return {
+        term: weight
+        for node in fit.program.addends
+        if isinstance(node, Terms)
+        for term, weight in zip(node.terms, values[node]["weight"].tolist(), strict=True)
+    }
+
+
+def term_scales(weights: Mapping[Term, float]) -> tuple[float, float]:
+    """The prior scales of baseline and of effect terms, from the weights found so far."""
+    baseline, effect = ([w for t, w in weights.items() if is_effect(t) == side] for side in (0, 1))
+    shared = (0.5 + sum(w * w for w in baseline)) / (2 + len(baseline))
+    return shared**0.5, ((shared + sum(w * w for w in effect)) / (2 + len(effect))) ** 0.5
+
+
+def with_terms(
+    fit: Fit,
+    weights: Mapping[Term, float],
+    scales: tuple[float, float] | None = None,
+    skeleton: Program | None = None,
+) -> tuple[Program, Start]:
+    """The fit's skeleton plus these terms, baseline terms first, and where to start it."""
+    start = fit.start
+    nodes: dict[Primitive, Params] = {}
+    for side, scale in enumerate(scales or term_scales(weights)):
+        if terms := [term for term in weights if is_effect(term) == side]:
+            values = torch.tensor([weights[term] for term in terms], dtype=torch.float64)
+            nodes[Terms(terms=terms, scale=scale)] = {"weight": values}
+    return (skeleton or fit.program.skeleton).plus(*nodes), replace(
+        start, mean={**start.mean, **nodes}
+    )
+
+
+@dataclass
+class TermSearch:
+    """Searches the terms of any skeleton on one likelihood."""
+
+    likelihood: Likelihood
+    proposer: Proposer
+    cost_scale: float
+
+    @property
+    def screen(self) -> Screen:
+        return self.proposer.screen
+
+    def priced(self, fit: Fit) -> Fit:
+        """The fit with its structural cost."""
+        cost = sum(node.cost for node in fit.program.nodes) + cost_of(
+            fit.program.terms, self.screen.knots
+        )
+        return replace(fit, cost=self.cost_scale * cost)
+
+    def step(
+        self,
+        fit: Fit,
+        rng: np.random.Generator,
+        greedy: bool,
+        offered: Sequence[Term] = (),
+        also: Sequence[Term] = (),
+    ) -> tuple[Fit, list[tuple[Term, ...]]]:
+        """One round, over the `offered` terms or else new proposals, and those in `also`.
+
+        Returns the new fit, and the set of terms after each sweep.
+        """
+        likelihood = self.likelihood
+        value = jacobians.values(fit.program, fit.mean, likelihood)
+        score, information = likelihood.score(value, fit.noise)
+        weights = term_weights(fit)
+        proposed = offered or self.proposer.propose(list(weights), score, information, rng)
+        pool = {**dict.fromkeys([*proposed, *also], 0.0), **weights}
+        if not pool:
+            return self.priced(fit), [()]
+        program, start = with_terms(fit, pool, term_scales(weights))
+        flat, precision = (vector.to(value) for vector in start.vectors(program, rng))
+        terms, kept = program.terms, program.size - len(pool)
+
+        batches = likelihood.batches(program.size)
+        blocks = [(rows, jacobians.jacobian(program, flat, inputs)) for rows, inputs in batches]
+        slope, curvature = jacobians.normal_equations(blocks, likelihood, value, fit.noise)
+        factor = jacobians.factorised(curvature, precision)
+        matrix, vector, base, response = marginalise(factor, slope + curvature @ flat, kept)
+        prior = TermPrior(terms, self.screen.knots)
+        sweep = Sweep(matrix, vector, precision[kept:].cpu().numpy(), prior, self.cost_scale)
+        for position, term in enumerate(terms):
+            if term in weights:
+                sweep.toggle(position)
+        sweep.surcharge = surcharges(sweep, response, blocks, score / information.sqrt())
+        sets = []
+        for _ in range(SWEEPS):
+            sweep.run(rng, greedy)
+            sets.append(tuple(terms[position] for position in sweep.members))
+        if not weights and not sets[-1]:
+            return self.priced(fit), sets
+
+        if likelihood.family.name == "normal" and fit.program.is_linear:
+            # The expansion is exact here, so its solution is the place to go on from.
+            solution = torch.from_numpy(sweep.vector * sweep.active).to(flat)
+            mean = base - response @ solution
+            fit = replace(fit, program=program.skeleton, mean=mean, precision=precision[:kept])
+            chosen = dict(zip(sets[-1], solution[sweep.members].tolist(), strict=True))
+            fit = self._refit(fit, self._moved(fit, chosen, rng), rng, steps=1)
+        else:
+            fit = self._refit(fit, {term: weights.get(term, 0.0) for term in sets[-1]}, rng, 2)
+            moved = self._moved(fit, term_weights(fit), rng)
+            fit = fit if set(moved) == set(sets[-1]) else self._refit(fit, moved, rng, steps=1)
+        return self.priced(fit), [*sets[:-1], fit.program.terms]
+
+    def _refit(
+        self, fit: Fit, weights: dict[Term, float], rng: np.random.Generator, steps: int
+    ) -> Fit:
+        program, start = with_terms(fit, weights)
+        return fit_program(program, self.likelihood, rng, start, steps)
+
+    def _moved(
+        self, fit: Fit, weights: dict[Term, float], rng: np.random.Generator
+    ) -> dict[Term, float]:
+        if not any(
+            f.is_test and len(self.screen.knots.get(f.column, ())) > 1 for t in weights for f in t
+        ):
+            return weights
+        program, start = with_terms(fit, weights)
+        flat = start.vectors(program, rng)[0].to(fit.mean)
+        value = jacobians.values(program, flat, self.likelihood)
+        return self.screen.move_thresholds(weights, *self.likelihood.score(value, fit.noise), rng)

@@ -1,0 +1,1 @@
+"""What a person reads: formulas, tables, charts and the HTML report."""

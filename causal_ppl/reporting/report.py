@@ -1,0 +1,217 @@
+"""What goes into each estimator's report, and in which order."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from causal_ppl.diagnostics.contrasts import Unavailable
+from causal_ppl.inference.policy.curves import Curves
+from causal_ppl.models.objective import Goal
+from causal_ppl.reporting import charts, findings
+from causal_ppl.reporting.formulas import Formula
+from causal_ppl.reporting.pages import Picture, Report, Section
+from causal_ppl.reporting.program_tree import program_tree
+
+_ESTIMATE = ["estimate", "sd", "lower", "upper"]
+
+
+@dataclass(frozen=True)
+class Checks:
+    """The diagnostics that both reports hold. One that does not apply is there as its reason."""
+
+    overlap: pd.DataFrame
+    histogram: pd.DataFrame | None
+    balance: pd.DataFrame
+    heterogeneity: pd.DataFrame | Unavailable
+    sensitivity: pd.DataFrame | Unavailable
+    propensities_known: bool
+    notes: Sequence[str]
+    choices: Mapping[str, object]
+    prob: float
+
+    def report(
+        self, title: str, subject: str, found: list[str], doubts: list[str], first: list[Section]
+    ) -> Report:
+        """Add the checks to an estimator's own findings, doubts and sections."""
+        if isinstance(self.heterogeneity, pd.DataFrame):
+            found = [*found, findings.variation(self.heterogeneity, subject, self.prob)]
+        threats, assurances = self._verdicts()
+        sections = [
+            *first,
+            self._variation(subject),
+            self._assignment(),
+            self._confounding(subject),
+        ]
+        threats += [*doubts, *self.notes]
+        return Report(title, found, threats, assurances, sections, self.choices)
+
+    def _verdicts(self) -> tuple[list[str], list[str]]:
+        threats, assurances = [], []
+        for doubts, otherwise in (
+            ([*findings.poor_overlap(self.overlap)], "Similar subjects got every action."),
+            ([*findings.imbalance(self.balance)], "Weighting leaves no clear imbalance."),
+        ):
+            threats += doubts
+            assurances += [] if doubts else [otherwise]
+        if self.propensities_known:
+            assurances.append(
+                "The chances of each action were given. If the log followed them, nothing is "
+                "confounded."
+            )
+            return threats, assurances
+        if isinstance(self.sensitivity, pd.DataFrame):
+            fragile, text = findings.confounding(self.sensitivity)
+            (threats if fragile else assurances).append(text)
+        assurances.append(
+            "No check can show that the covariates come before treatment, or that they hold every "
+            "common cause of treatment and outcome. The results assume both."
+        )
+        return threats, assurances
+
+    def _variation(self, subject: str) -> Section:
+        title, table = f"Does {subject} vary?", self.heterogeneity
+        if isinstance(table, Unavailable):
+            return Section(title, f"Not tested. {table}")
+        return Section(
+            title,
+            "Subjects are ranked by a model that never saw them. A curve above zero means that the "
+            "ranking finds those with larger effects; qini and autoc are two areas under it.",
+            [Picture.of(charts.targeting, table), Picture.of(charts.calibration, table)],
+            table.loc["rate"][[*_ESTIMATE, "p_value"]],
+            {
+                name: table.loc[check]
+                for check, name in (
+                    ("calibration", "Calibration by predicted effect"),
+                    ("projection", "Best linear projection on covariates"),
+                )
+                if check in table.index.unique("check")
+            },
+        )
+
+    def _assignment(self) -> Section:
+        overlap, balance = self.overlap, self.balance
+        picture = (
+            Picture.of(charts.effective_rows, overlap)
+            if self.histogram is None
+            else Picture.of(charts.propensities, self.histogram)
+        )
+        return Section(
+            "Are like subjects compared?",
+            "Each kind of subject has to be seen under each action. Weighting by the chance of the "
+            "logged action should then bring every covariate's imbalance near zero.",
+            [picture, Picture.of(charts.balance, balance)],
+            details={
+                "Overlap and effective rows": overlap.sort_values(
+                    "flagged", ascending=False, kind="stable"
+                ),
+                "Balance, worst first": balance.sort_values("after", key=abs, ascending=False),
+            },
+        )
+
+    def _confounding(self, subject: str) -> Section:
+        title, table = "What if a confounder is missing?", self.sensitivity
+        if isinstance(table, Unavailable):
+            return Section(title, f"Not computed. {table}")
+        size = (7.0, 1.3 + 0.2 * min(len(table), 14))
+        return Section(
+            title,
+            f"Thick lines show how far a confounder of each strength could move {subject}, and "
+            "thin lines add sampling error. Red ones reach zero.",
+            [Picture.of(charts.sensitivity, table, subject.removeprefix("the "), size=size)],
+            details={"Bounds and robustness values": table.drop(columns="sd")},
+        )
+
+
+def _forest(table: pd.DataFrame, title: str, x: object) -> Picture:
+    return Picture.of(charts.forest, table, title, x, size=(4.8, 1.3 + 0.3 * len(table)))
+
+
+def effect_report(
+    effects: pd.DataFrame,
+    response: pd.DataFrame | None,
+    formula: Formula,
+    control: Hashable,
+    pareto_k: float,
+    checks: Checks,
+) -> Report:
+    """NESTER's report. `response` is the dose-response curve, for a dose."""
+    outcome, treatment, root = formula.outcome, effects.index.name, program_tree(formula)
+    named = effects.rename(lambda value: f"{treatment} = {findings.label(value)}")
+    pictures = [_forest(named, "Average effect", f"effect on {outcome}")]
+    if response is not None:
+        pictures.append(Picture.of(charts.dose_response, response, f"mean {outcome}"))
+    sections = [
+        Section(
+            "The average effect",
+            f"Against {treatment} = {findings.label(control)}. The estimate is doubly robust, and "
+            "each row is scored by models that were fitted without it.",
+            pictures,
+            effects,
+        ),
+        Section(
+            "The best program",
+            "The likeliest single formula for the outcome. Each subject's effect is an average "
+            "over many such formulas; stability is the weight of those that have a given part.",
+            [Picture.of(charts.tree, root, size=charts.tree_size(root))],
+            details={"Stability of its parts": formula.stability} if len(formula.stability) else {},
+            code=str(formula),
+        ),
+    ]
+    return checks.report(
+        f"The effect of {treatment} on {outcome}",
+        "the effect",
+        [*findings.average_effects(effects, outcome, control, checks.prob)],
+        [*findings.rough_posterior(pareto_k)],
+        sections,
+    )
+
+
+def policy_report(
+    value: pd.DataFrame,
+    curves: Curves | None,
+    doses: tuple[pd.DataFrame, pd.DataFrame] | None,
+    goal: Goal,
+    baseline: str,
+    limits: Sequence[str],
+    checks: Checks,
+) -> Report:
+    """CTPM's report. `doses` are the shares given each dose, and the gain at each."""
+    objective = value.xs("objective", level="quantity")
+    paired = objective.index.str.startswith("learned - ")
+    sections = [
+        Section(
+            "The policy beside simple ones",
+            f"Against {baseline}, on rows that the policy was not trained on. Of the simple "
+            "policies, “everyone” gives each subject the learned action, with no limit; "
+            "“best_constant” gives one action; “random” deals the learned actions out by chance.",
+            [
+                _forest(objective[~paired], "Value of each policy", "objective"),
+                _forest(objective[paired], "Paired differences", "objective"),
+            ],
+            objective[[*_ESTIMATE, "ess", "supported"]],
+            {"Each outcome under the learned policy": value.loc["learned"][_ESTIMATE]},
+        )
+    ]
+    if curves is not None:
+        drawn = [charts.atetp, *[charts.cost_curve] * (curves.cost is not None)]
+        text = "What is gained as more subjects are treated, in the policy's order."
+        pictures = [Picture.of(chart, curves) for chart in drawn]
+        sections.append(Section("How many to treat", text, pictures, curves.areas.dropna()))
+    if doses is not None:
+        pictures = [
+            Picture.of(charts.doses, doses[0]),
+            Picture.of(charts.dose_response, doses[1], "gain in the objective"),
+        ]
+        text = "The doses that the policy gives, and the mean gain if all subjects got one dose."
+        sections.append(Section("How much to give", text, pictures))
+    doubts, within = [], f", within {' and '.join(limits)}" if limits else ""
+    if not objective.supported["learned"]:
+        doubts.append("The log holds too few rows with the policy's actions to measure its value.")
+    return checks.report(
+        f"A policy to {'maximise' if goal.sign > 0 else 'minimise'} {goal.objective!r}{within}",
+        "the gain",
+        [*findings.policy_value(value, goal.sign, baseline, checks.prob)],
+        doubts,
+        sections,
+    )
