@@ -1,5 +1,7 @@
 """The neural heuristic against enumeration: `python -m benchmarks.heuristic`."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -7,7 +9,6 @@ import causal_ppl as cp
 from causal_ppl.frames.schema import Roles, Schema
 from causal_ppl.inference.ensemble.learning import Recipe, prepare
 from causal_ppl.inference.search import base_models
-from causal_ppl.inference.search.astar import search
 from causal_ppl.models import Grammar
 from causal_ppl.models.families import Family
 from causal_ppl.models.likelihood import Likelihood
@@ -16,19 +17,20 @@ from .common import show
 
 
 def compare(surface: str, recipe: Recipe) -> dict:
-    """Both searches share their fits, so a gap is the heuristic's doing and not training noise."""
+    """A program's fit follows from its shape, so a gap is the heuristic's doing."""
     study = cp.datasets.make_study(surface, 1000, random_state=1000)
     roles = Roles(tuple(study.covariates), (study.outcome,), study.treatment)
     log = Schema.learn(study.data, roles).encode(study.data)
     likelihood = Likelihood.of(log, log.y[:, 0], Family.of(log.y[:, 0]))
-    pricer = prepare(likelihood, recipe, (), np.random.default_rng(0))
-    base_models.opening(pricer, rounds=12)
-    start = [node for p in recipe.grammar.start(pricer.setting) for node in pricer.price(p, None)]
+    scorer = prepare(likelihood, recipe, (), np.random.default_rng(0))
+    scorer = replace(scorer, reference=base_models.opening(scorer, rounds=12))
     results = []
     for margin in (0.0, np.inf):
-        search(start, pricer.expand, 10_000, margin)
-        fits = list(pricer.fits.values())[recipe.grammar.name == "paper" :]
-        results.append((len(fits), min(fit.score for fit in fits)))
+        scores = [
+            node.value for node in base_models.expand_grammar(scorer, 10_000, margin).complete
+        ]
+        scores += [scorer.reference.score] * (recipe.grammar.name != "paper")
+        results.append((len(scores), min(scores)))
     (trained, score), (everything, best) = results
     return {"trained": trained, "of": everything, "gap in nats": score - best}
 

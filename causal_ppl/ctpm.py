@@ -1,6 +1,7 @@
 """CTPM: whom to treat, with which candidate and at what dose."""
 
 from collections.abc import Hashable, Sequence
+from copy import copy
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
@@ -8,26 +9,27 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from causal_ppl.base import Fitted
+from causal_ppl.base import Estimator, method
 from causal_ppl.frames import plans
 from causal_ppl.frames.fingerprints import Fingerprint
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.schema import Roles, Schema
-from causal_ppl.frames.table import as_names, listing, plain, require_choice
+from causal_ppl.frames.table import as_names, as_table, listing, plain, require_choice
 from causal_ppl.frames.treatments import read_dose
-from causal_ppl.inference.ensemble.learning import Recipe
+from causal_ppl.inference.assignment.overlap import check_overlap
 from causal_ppl.inference.estimation.nuisance import Learner
-from causal_ppl.inference.policy.learner import Procedure
+from causal_ppl.inference.fitted import FittedPolicy
+from causal_ppl.inference.policy.learner import PolicyLearner
 from causal_ppl.inference.policy.spend_calibration import calibration
 from causal_ppl.models.doses import DOSE_LIKELIHOODS
-from causal_ppl.models.families import choose_family
 from causal_ppl.models.objective import Goal, Objective
 from causal_ppl.models.policy import PolicyFactor
-from causal_ppl.queries.decisions import Learned, with_extras
-from causal_ppl.queries.policy_checks import PolicyChecks
+from causal_ppl.queries import decisions, policy_checks
+from causal_ppl.queries.analysis import Analysis, Split, Training
+from causal_ppl.runtime import default_modes, progress_bar, taking_notes
 
 
-class CTPM(PolicyChecks):
+class CTPM(Estimator):
     """Learns a policy from a log, and estimates what it is worth.
 
     Args:
@@ -55,7 +57,7 @@ class CTPM(PolicyChecks):
         restarts: How many times to train the policy; held-out rows choose among them.
         random_state: The seed.
         n_jobs: How many folds or chains run at once, through joblib.
-        device: Where torch computes.
+        device: Where torch computes. A change takes effect at the next `fit`.
         progress: Show a bar on work that takes over two seconds.
 
     Example:
@@ -66,6 +68,23 @@ class CTPM(PolicyChecks):
         >>> int(policy.recommend(market.log, share=0.1).treat.sum())
         200
     """
+
+    _tag = "CTPM"
+    _card = method(policy_checks.card)
+    _store_summaries = method(policy_checks.store_summaries)
+
+    model_ = property(method(decisions.model))
+
+    recommend = method(decisions.recommend)
+    evaluate = method(decisions.evaluate)
+    curves = method(decisions.curves)
+    dose_response = method(decisions.dose_response)
+    embed = method(decisions.embed)
+    score = method(decisions.score)
+    heterogeneity = method(policy_checks.heterogeneity)
+    sensitivity = method(policy_checks.sensitivity)
+    to_arviz = method(policy_checks.to_arviz)
+    report = method(policy_checks.report)
 
     def __init__(
         self,
@@ -122,37 +141,38 @@ class CTPM(PolicyChecks):
         self.device = device
         self.progress = progress
 
+    @default_modes()
     def fit(self, data: Any, y: None = None, *, candidates: Any = None) -> Self:
         """Learn from a log. `candidates` is the catalogue: a row per candidate, indexed by id.
 
-        A pilot is trained on two thirds of the rows, leaving the rest untouched for `evaluate`
-        and for calibrating budgets. The final policy continues from it on all rows.
+        A first policy is trained on two thirds of the rows, leaving the rest untouched for
+        `evaluate` and for calibrating budgets. The final policy continues from it on all rows.
         """
         self._check_settings(candidates)
         goal = Goal.of(self.maximize, self.minimize, as_names(self.outcomes, "outcomes"))
-        seed, acting = self._seed(), self._acting_covariates()
-        schema, rows, notes = self._read_training(data, self._roles(goal), candidates)
-        rows = with_extras(rows, goal, self.subject)
-        log, procedure = rows.log, self._procedure(schema, rows.log, goal, acting)
-        held = log.folds(3, np.random.default_rng(seed + 2)) == 0
-        with self._working("learning") as bar:
-            pilot = procedure.fit(log[~held], seed, None, self.n_jobs, bar)
-            notes += self._overlap_notes(schema, pilot.models, log)
-            strategy = procedure.fit(log, seed + 3, pilot, self.n_jobs, bar)
-            decider = replace(strategy.decider, calibration=calibration(pilot, log[held]))
-        learned = Learned(replace(strategy, decider=decider), acting, self.subject)
-        fingerprint = Fingerprint.of(rows.hashes)
-        fitted = Fitted(
+        seed, roles = self._seed(), self._roles(goal)
+        with taking_notes() as notes, progress_bar("learning", self.progress) as bar:
+            schema, rows = self._read_training(as_table(data), roles, candidates)
+            log, learner = rows.log, self._policy_learner(schema, rows.log, goal)
+            held = log.folds(3, np.random.default_rng(seed + 2)) == 0
+            first = learner.fit(log[~held], seed, None, self.n_jobs, bar)
+            check_overlap(schema, first.models.logging, log)
+            policy = learner.fit(log, seed + 3, first, self.n_jobs, bar)
+            decision = replace(policy.decision, calibration=calibration(first, log[held]))
+        fitted = FittedPolicy(
             schema,
-            procedure.learner,
-            strategy.models,
-            fingerprint,
+            policy.models,
+            Fingerprint.of(rows.hashes, rows.total_hash),
             seed,
-            len(log),
+            rows.offered,
             tuple(notes),
-            learned,
+            policy=replace(policy, decision=decision),
         )
-        return self._keep(fitted, rows, pilot=(held, pilot))
+        split = Split(held, replace(fitted, models=first.models, policy=first))
+        # Values come from the split, so only overlap and balance need cross-fitting.
+        training = Training(rows, replace(learner.learner, families=()), split=split)
+        self._fit = Analysis(fitted, training, self.device)
+        return self
 
     def _check_settings(self, catalogue: Any) -> None:
         require_choice(self.dose_likelihood, tuple(DOSE_LIKELIHOODS), "dose_likelihood")
@@ -216,14 +236,15 @@ class CTPM(PolicyChecks):
             candidate_features=as_names(self.candidate_features, "candidate_features"),
             weights=self.weights,
             cluster=self.subject if self.cluster is None else self.cluster,
-            propensity=self.propensity,
+            propensity=copy(self.propensity),
             candidate_propensity=self.candidate_propensity,
             dose_propensity=self.dose_propensity,
+            costs=tuple(cost.amount for cost in goal.costs),
+            subject=self.subject,
+            policy_covariates=self._acting_covariates(),
         )
 
-    def _procedure(
-        self, schema: Schema, log: Log, goal: Goal, acting: tuple[Hashable, ...]
-    ) -> Procedure:
+    def _policy_learner(self, schema: Schema, log: Log, goal: Goal) -> PolicyLearner:
         doses, covariates, control = schema.actions.doses, schema.covariates, None
         if self.treatment is None and self.control is not None and doses is not None:
             control = float(doses.encode(read_dose(self.control, self.dose)))
@@ -232,20 +253,12 @@ class CTPM(PolicyChecks):
                     f"control={self.control!r} is not a logged dose of {self.dose!r}. Use one like "
                     f"{listing(doses.values.tolist(), 20)}."
                 )
-        learner = Learner(
-            Recipe(are_arms=self.candidate is None),
-            tuple(choose_family(y, "auto", None).of(y) for y in log.y.T),
-            doses,
-            uniform_option=self.candidate_propensity == "uniform",
-            uniform_dose=self.dose_propensity == "uniform",
-        )
+        acting = self._acting_covariates()
         columns = covariates.positions(acting)
-        return Procedure(
-            learner=learner,
+        return PolicyLearner(
+            learner=Learner.default(schema, log),
             goal=goal,
-            option_charges=plans.option_charges(
-                [cost.amount for cost in goal.costs], schema.actions
-            ),
+            option_charges=plans.option_charges(schema.roles.costs, schema.actions),
             control_dose=control,
             columns=None if len(columns) == len(covariates.features) else columns,
             pair_columns=covariates.only(acting).positions(

@@ -1,30 +1,34 @@
 """NESTER: what a treatment does, and to whom, as a readable program."""
 
 from collections.abc import Hashable, Sequence
+from copy import copy
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 
-from causal_ppl.base import Fitted
+from causal_ppl.base import Estimator, method
 from causal_ppl.frames import limits
 from causal_ppl.frames.fingerprints import Fingerprint
 from causal_ppl.frames.schema import Roles, Schema
-from causal_ppl.frames.table import as_frame, as_names, plain, require_choice
+from causal_ppl.frames.table import Table, as_frame, as_names, as_table, plain, require_choice
 from causal_ppl.frames.treatments import Treatments, is_continuous
+from causal_ppl.inference.assignment.overlap import check_overlap
 from causal_ppl.inference.ensemble.learning import Recipe
 from causal_ppl.inference.estimation.nuisance import Learner
+from causal_ppl.inference.fitted import Fitted
 from causal_ppl.inference.fitting import nuts
 from causal_ppl.models.families import FAMILIES, choose_family
 from causal_ppl.models.grammar import FIXED_PROGRAMS, Grammar, bind
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.primitive import Primitive
-from causal_ppl.queries.effect_checks import EffectChecks
+from causal_ppl.queries import effect_checks, effects
+from causal_ppl.queries.analysis import Analysis, Training
+from causal_ppl.runtime import default_modes, progress_bar, taking_notes
 
 
-class NESTER(EffectChecks):
+class NESTER(Estimator):
     """Estimates treatment effects by searching for, and averaging over, programs.
 
     Args:
@@ -39,13 +43,13 @@ class NESTER(EffectChecks):
         family: `"auto"`, `"normal"`, `"student"`, `"bernoulli"` or `"count"`.
         treatment_type: `"auto"`, `"discrete"` or `"continuous"`.
         grammar: `"default"`, `"paper"`, or a `causal_ppl.models.Grammar`.
-        max_depth: The most factors in a term; in the paper's grammar, the depth of the tree.
+        max_depth: The most factors in a rule; in the paper's grammar, the depth of the tree.
         structural_cost: Multiplies the cost of structure. Above 1 gives shorter programs.
         program: `"tarnet"`, `"cfr"`, `"dragonnet"` or a primitive: fit it, and skip the search.
         inference: `"laplace"`, or `"nuts"` to sample the best program's posterior as well.
         random_state: The seed.
         n_jobs: How many folds or chains run at once, through joblib.
-        device: Where torch computes.
+        device: Where torch computes. A change takes effect at the next `fit`.
         progress: Show a bar on work that takes over two seconds.
 
     Example:
@@ -55,6 +59,26 @@ class NESTER(EffectChecks):
         >>> list(model.effect(study.data))
         ['estimate', 'sd', 'lower', 'upper', 'supported']
     """
+
+    _tag = "NESTER"
+    _card = method(effect_checks.card)
+    _store_summaries = method(effect_checks.store_summaries)
+
+    program_ = property(method(effects.program))
+    programs_ = property(method(effects.programs))
+    family_ = property(method(effects.family))
+    treatment_type_ = property(method(effects.treatment_type))
+    model_ = property(method(effects.model))
+
+    effect = method(effects.effect)
+    predict = method(effects.predict)
+    average_effect = method(effects.average_effect)
+    average_outcome = method(effects.average_outcome)
+    score = method(effects.score)
+    heterogeneity = method(effect_checks.heterogeneity)
+    sensitivity = method(effect_checks.sensitivity)
+    to_arviz = method(effect_checks.to_arviz)
+    report = method(effect_checks.report)
 
     def __init__(
         self,
@@ -97,30 +121,28 @@ class NESTER(EffectChecks):
         self.device = device
         self.progress = progress
 
+    @default_modes()
     def fit(self, data: Any, y: None = None) -> Self:
         """Search and fit on a table of logged rows. `y` is ignored."""
         self._check_settings()
-        seed, frame = self._seed(), as_frame(data)
-        schema, rows, notes = self._read_training(frame, self._roles(frame))
-        log, outcome = rows.log, rows.log.y[:, 0]
-        family = choose_family(outcome, self.family, self.outcome).of(outcome)
-        learner = Learner(self._recipe(schema), (family,), schema.actions.doses)
-        Treatments.of(schema).read(None, "control")
-        with self._working("searching") as bar:
-            models, featured = learner.fit(log, seed, n_jobs=self.n_jobs, bar=bar)
-            mixture = models.outcomes[0]
+        seed, table = self._seed(), as_table(data)
+        with taking_notes() as notes, progress_bar("searching", self.progress) as bar:
+            schema, rows = self._read_training(table, self._roles(table))
+            Treatments.of(schema).read(None, "control")
+            outcome = rows.log.y[:, 0]
+            family = choose_family(outcome, self.family, self.outcome).of(outcome)
+            learner = Learner(self._recipe(schema), (family,), schema.actions.doses)
+            models, featured = learner.fit(rows.log, seed, n_jobs=self.n_jobs, bar=bar)
+            check_overlap(schema, models.logging, rows.log)
             if self.inference == "nuts":
-                likelihood = Likelihood.of(featured, outcome, family)
+                mixture, likelihood = models.outcomes[0], Likelihood.of(featured, outcome, family)
                 chains = nuts.sample(mixture.best, likelihood, seed + 3, self.n_jobs, bar)
-                notes += nuts.complaints(chains)
+                nuts.warn_if_unmixed(chains)
                 models = replace(models, outcomes=(replace(mixture, chains=chains),))
-        notes += self._overlap_notes(schema, models, log)
-        if mixture.capped:
-            notes.append("The search stopped at its cap on expansions; a better program may exist.")
-        fitted = Fitted(
-            schema, learner, models, Fingerprint.of(rows.hashes), seed, len(log), tuple(notes)
-        )
-        return self._keep(fitted, rows, propensity=featured.propensity)
+        fingerprint = Fingerprint.of(rows.hashes, rows.total_hash)
+        fitted = Fitted(schema, models, fingerprint, seed, rows.offered, tuple(notes))
+        self._fit = Analysis(fitted, Training(rows, learner, featured.propensity), self.device)
+        return self
 
     def _check_settings(self) -> None:
         require_choice(self.family, ("auto", *FAMILIES), "family")
@@ -136,7 +158,7 @@ class NESTER(EffectChecks):
                 f"`structural_cost` must be zero or more, not {self.structural_cost!r}."
             )
 
-    def _roles(self, frame: pd.DataFrame) -> Roles:
+    def _roles(self, table: Table) -> Roles:
         roles = Roles(
             covariates=as_names(self.covariates, "covariates"),
             outcomes=(plain(self.outcome),),
@@ -144,10 +166,11 @@ class NESTER(EffectChecks):
             control=plain(self.control),
             weights=self.weights,
             cluster=self.cluster,
-            propensity=self.propensity,
+            propensity=copy(self.propensity),
         )
         if self.treatment is None:
             raise ValueError("`treatment` must name a column.")
+        frame = as_frame(table, roles.columns)
         roles.check(frame)
         if is_continuous(frame[self.treatment], self.treatment_type):
             return replace(roles, treatment=None, dose=roles.treatment)

@@ -6,13 +6,17 @@
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
+from causal_ppl.base import Estimator
 from causal_ppl.ctpm import CTPM
-from causal_ppl.frames.table import as_frame, require_choice
+from causal_ppl.frames.table import as_table, require_choice
 from causal_ppl.nester import NESTER
-from causal_ppl.queries.checks import Diagnosed
+from causal_ppl.queries import checks, decisions, effect_checks, policy_checks
 from causal_ppl.reporting import charts
 from causal_ppl.reporting.formulas import Formula
 from causal_ppl.reporting.program_tree import program_tree
+from causal_ppl.runtime import default_modes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,32 +49,34 @@ def _axes(ax: "Axes | None", size: tuple[float, float] = (5.6, 3.6)) -> "Axes":
     return pyplot.subplots(figsize=size, layout="constrained")[1]
 
 
-def _require(model: Any, kind: type[T]) -> T:
+def _require(model: T, kind: type) -> T:
     if not isinstance(model, kind):
-        wanted = "NESTER or CTPM" if kind is Diagnosed else kind.__name__
+        wanted = "NESTER or CTPM" if kind is Estimator else kind.__name__
         raise TypeError(f"This plot needs a fitted {wanted}, not a {type(model).__name__}.")
     return model
 
 
-def _effect_name(model: Diagnosed) -> str:
+def _effect_name(model: Estimator) -> str:
     if isinstance(model, CTPM):
         return "gain in the objective"
-    return f"effect on {model._schema.roles.outcomes[0]}"
+    return f"effect on {model._analysis.schema.roles.outcomes[0]}"
 
 
+@default_modes()
 def program(
     model: NESTER | CTPM, ax: "Axes | None" = None, *, outcome: Hashable | None = None
 ) -> "Axes":
     """The best program as a tree. For CTPM, that of one `outcome`; by default the first."""
-    schema = _require(model, Diagnosed)._schema
+    schema = _require(model, Estimator)._analysis.schema
     outcomes = schema.roles.outcomes
     outcome = outcomes[0] if outcome is None else outcome
     require_choice(outcome, outcomes, "outcome")
-    mixture = model._fitted.models.outcomes[outcomes.index(outcome)]
+    mixture = model._analysis.fitted.models.outcomes[outcomes.index(outcome)]
     root = program_tree(Formula(mixture, schema.names, str(outcome), False))
     return charts.tree(_axes(ax, charts.tree_size(root)), root)
 
 
+@default_modes()
 def effects(
     model: NESTER | CTPM,
     ax: "Axes | None" = None,
@@ -84,27 +90,35 @@ def effects(
     `by` is a pre-treatment column or a Series; by default, the covariate that the predicted
     effects follow most.
     """
-    draws, at = _require(model, Diagnosed)._effects_by(data, by)
-    table = draws.table(prob)
+    analysis = _require(model, Estimator)._analysis
+    queries = policy_checks if isinstance(model, CTPM) else effect_checks
+    rows, contrasts = queries.subject_contrasts(analysis, data)
+    estimates, at = checks.effects_by(analysis, rows, contrasts, by)
+    table = estimates.table(prob)
     return charts.effects(_axes(ax), table, at, _effect_name(model))
 
 
+@default_modes()
 def dose_response(
     model: NESTER | CTPM, ax: "Axes | None" = None, *, data: Any = None, prob: float = 0.95
 ) -> "Axes":
     """If all subjects got each dose: NESTER's mean outcome, or CTPM's mean gain."""
-    if _require(model, Diagnosed)._schema.actions.doses is None:
+    if _require(model, Estimator)._analysis.schema.actions.doses is None:
         raise ValueError("This model has no dose. For arms, see average_outcome() or evaluate().")
     if isinstance(model, CTPM):
-        table, name = model._dose_gains(data).table(prob), _effect_name(model)
+        table, name = (
+            policy_checks.dose_gains(model._analysis, data).table(prob),
+            _effect_name(model),
+        )
     else:
         table, name = model.average_outcome(data, prob=prob), f"mean {model.outcome}"
     return charts.dose_response(_axes(ax), table, name)
 
 
+@default_modes()
 def overlap(model: NESTER | CTPM, ax: "Axes | None" = None, *, data: Any = None) -> "Axes":
     """Each arm's chances of being treated or, with no arms, the effective rows of each action."""
-    histogram = _require(model, Diagnosed)._propensity_histogram(data)
+    histogram = checks.propensity_histogram(_require(model, Estimator)._analysis, data)
     if histogram is not None:
         return charts.propensities(_axes(ax), histogram)
     table = model.overlap(data)
@@ -113,25 +127,25 @@ def overlap(model: NESTER | CTPM, ax: "Axes | None" = None, *, data: Any = None)
 
 def balance(model: NESTER | CTPM, ax: "Axes | None" = None, *, data: Any = None) -> "Axes":
     """The least balanced covariates, before and after weighting."""
-    table = _require(model, Diagnosed).balance(data)
+    table = _require(model, Estimator).balance(data)
     return charts.balance(_axes(ax), table)
 
 
 def heterogeneity(model: NESTER | CTPM, ax: "Axes | None" = None, **options: Any) -> "Axes":
     """The targeting curve that RATE sums up. `options` go to `model.heterogeneity`."""
-    table = _require(model, Diagnosed).heterogeneity(**options)
+    table = _require(model, Estimator).heterogeneity(**options)
     return charts.targeting(_axes(ax), table)
 
 
 def calibration(model: NESTER | CTPM, ax: "Axes | None" = None, **options: Any) -> "Axes":
     """Held-out against predicted effects, by group. `options` go to `model.heterogeneity`."""
-    table = _require(model, Diagnosed).heterogeneity(**options)
+    table = _require(model, Estimator).heterogeneity(**options)
     return charts.calibration(_axes(ax), table)
 
 
 def sensitivity(model: NESTER | CTPM, ax: "Axes | None" = None, **options: Any) -> "Axes":
     """Bounds under hidden confounders. `options` go to `model.sensitivity`."""
-    table = _require(model, Diagnosed).sensitivity(**options)
+    table = _require(model, Estimator).sensitivity(**options)
     return charts.sensitivity(_axes(ax), table, _effect_name(model))
 
 
@@ -157,6 +171,7 @@ def cost_curve(
     return charts.cost_curve(_axes(ax), curves)
 
 
+@default_modes()
 def doses(
     model: CTPM,
     ax: "Axes | None" = None,
@@ -166,14 +181,16 @@ def doses(
     budget: Any = None,
 ) -> "Axes":
     """The doses that `recommend` gives, beside the logged ones."""
-    table = _require(model, CTPM)._dose_shares(data, share, budget)
+    table = policy_checks.dose_shares(_require(model, CTPM)._analysis, data, share, budget)
     return charts.doses(_axes(ax), table)
 
 
 def embeddings(model: CTPM, ax: "Axes | None" = None, *, data: Any = None) -> "Axes":
     """Subjects and candidates in the policy's embedding, on its two main axes."""
-    rows = _require(model, CTPM)._rows(None) if data is None else None
-    frame = as_frame(data) if rows is None else rows.frame[rows.keep]
-    frame = frame.iloc[:: max(1, -(-len(frame) // EMBEDDED_ROWS))]
-    embedded, score = model.embed(frame), model.recommend(frame, share=model._default_share).score
+    analysis = _require(model, CTPM)._analysis
+    table = as_table(data) if data is not None else analysis.trained.rows.table
+    places = np.arange(len(table)) if data is not None else analysis.trained.rows.source
+    shown = table.take(places[:: max(1, -(-len(places) // EMBEDDED_ROWS))])
+    embedded = model.embed(shown)
+    score = model.recommend(shown, share=decisions.needed_share(analysis)).score
     return charts.embeddings(_axes(ax), embedded, score)

@@ -1,37 +1,95 @@
-"""Seeds, chunks, parallel work, progress and warnings."""
+"""Seeds, chunks, parallel work, progress, warnings, and keeping out of global state."""
 
+import contextlib
 import inspect
+import multiprocessing
 import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
 import joblib
 import numpy as np
+import pyro
 import torch
 from tqdm.auto import tqdm
 
 T = TypeVar("T")
 
 CHUNK_CELLS = 2_000_000
-_GENERATOR_LOCK = threading.RLock()
+# Pyro's handlers and settings, and torch's generators, belong to the process.
+_GLOBAL_STATE = threading.RLock()
+_NOTES: ContextVar[list[str] | None] = ContextVar("notes", default=None)
 
 
 class CausalWarning(UserWarning):
     """Something about the data that bears on whether to believe the answer."""
 
 
-def warn(message: str) -> None:
-    """Warn at the user's own line, however deep the call."""
+def note(message: str) -> None:
+    """Record something that the fit in progress left out or had to limit."""
+    notes = _NOTES.get()
+    if notes is not None and message not in notes:
+        notes.append(message)
 
-    package, level = str(Path(__file__).parent) + os.sep, 1
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(package):
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep the call. During a fit, note it too."""
+    note(message)
+    ours = (str(Path(__file__).parent) + os.sep, contextlib.__file__)
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(ours):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, CausalWarning, stacklevel=level)
+
+
+@contextmanager
+def taking_notes() -> Iterator[list[str]]:
+    """Collect this thread's notes and warnings."""
+    notes: list[str] = []
+    token = _NOTES.set(notes)
+    try:
+        yield notes
+    finally:
+        _NOTES.reset(token)
+
+
+@contextmanager
+def default_modes() -> Iterator[None]:
+    """Leave the caller's inference mode and autocast, and track no gradients until asked."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+    ):
+        yield
+
+
+@contextmanager
+def own_pyro() -> Iterator[None]:
+    """Use Pyro in turn with other threads, unseen by the caller's handlers and settings."""
+    with _GLOBAL_STATE, pyro.settings.context(**pyro.settings.get()), pyro.poutine.block():
+        yield
+
+
+@contextmanager
+def torch_seed(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the CPU's generator and the device's for a block, for code that takes no generator."""
+    gpus = [device.index or 0] if device.type == "cuda" else []
+    with _GLOBAL_STATE, torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu].manual_seed(seed)
+        yield
+
+
+def draw_seed(rng: np.random.Generator) -> int:
+    return int(rng.integers(2**62))
 
 
 def chunks(rows: int, width: int) -> Iterator[slice]:
@@ -41,24 +99,16 @@ def chunks(rows: int, width: int) -> Iterator[slice]:
         yield slice(start, min(start + size, rows))
 
 
-def draw_seed(rng: np.random.Generator) -> int:
-    return int(rng.integers(2**62))
+class _Bar(tqdm):
+    """tqdm's own lock is a multiprocessing one, and making it would fix the start method."""
 
-
-@contextmanager
-def torch_seed(seed: int) -> Iterator[None]:
-    """Seed torch's CPU generator for a block, for code that takes no generator.
-
-    The generator is the process's own, as is Pyro's stack of handlers, so threads take turns.
-    """
-    with _GENERATOR_LOCK, torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
+    _lock = threading.RLock()
+    monitor_interval = 0
 
 
 def progress_bar(label: str, show: bool, total: int | None = None) -> tqdm:
     """A bar that appears only once the work has taken two seconds."""
-    return tqdm(desc=label, total=total, disable=not show, delay=2, leave=False, unit="step")
+    return _Bar(desc=label, total=total, disable=not show, delay=2, leave=False, unit="step")
 
 
 def run_all(
@@ -68,10 +118,27 @@ def run_all(
     width = 1 if len(tasks) == 1 else joblib.effective_n_jobs(n_jobs)
     results: list[T] = []
     # Waves let the bar move without generator support, which the Dask backend lacks.
-    with joblib.Parallel(n_jobs=n_jobs if width > 1 else 1, max_nbytes=None) as parallel:
+    with _pool(n_jobs if width > 1 else 1) as parallel:
         for start in range(0, len(tasks), width):
             wave = tasks[start : start + width]
-            results += parallel(joblib.delayed(work)(*task) for task in wave)
+            for result, notes in parallel(joblib.delayed(_run)(work, task) for task in wave):
+                results.append(result)
+                for message in notes:
+                    note(message)
             if bar is not None:
                 bar.update(len(wave))
     return results
+
+
+def _pool(n_jobs: int | None) -> joblib.Parallel:
+    """joblib's constructor fixes multiprocessing's start method, which is the user's to choose."""
+    with _GLOBAL_STATE:
+        chosen = multiprocessing.get_start_method(allow_none=True)
+        pool = joblib.Parallel(n_jobs=n_jobs, max_nbytes=None)
+        multiprocessing.set_start_method(chosen, force=True)
+    return pool
+
+
+def _run(work: Callable[..., T], task: tuple[Any, ...]) -> tuple[T, list[str]]:
+    with default_modes(), taking_notes() as notes:
+        return work(*task), notes

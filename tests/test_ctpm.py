@@ -170,13 +170,25 @@ def test_dose_response_agrees_with_recommend_and_embeddings_with_its_match(offer
 
 
 def test_the_policy_is_a_pyro_model_whose_factor_prefers_the_fitted_weights(simple):
-    model = simple[1].model_
+    """With weighting alone the weights decide everything, so random ones must do far worse."""
+    model = fit(simple[0], estimator="ipw", propensity="p_treated").model_
 
-    def factor(scale):
-        conditioned = poutine.condition(model, {k: scale * v for k, v in model.params.items()})
-        return poutine.trace(conditioned).get_trace().nodes["objective"]["fn"].log_factor
+    def factor(params):
+        trace = poutine.trace(poutine.condition(model, params)).get_trace()
+        return float(trace.nodes["objective"]["fn"].log_factor)
 
-    assert factor(1) > factor(-10)
+    generator = torch.Generator().manual_seed(0)
+    drawn = [
+        factor(
+            {
+                k: v.flatten()[torch.randperm(v.numel(), generator=generator)].view_as(v)
+                for k, v in model.params.items()
+            }
+        )
+        for _ in range(20)
+    ]
+    assert factor(model.params) > max(drawn)
+    assert factor(model.params) > np.mean(drawn) + 2 * np.std(drawn)
 
 
 @pytest.mark.parametrize("estimator", ["doubly_robust", "ipw"])

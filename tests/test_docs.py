@@ -1,9 +1,12 @@
 """The examples in the README, the manual and the docstrings run, and links lead somewhere."""
 
+import ast
 import doctest
+import pydoc
 import re
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import causal_ppl as cp
@@ -23,8 +26,27 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     names = {"__name__": "example"}
     for code in examples(page):
-        exec(compile(code, page.name, "exec"), names)
-    assert names["cp"] is cp
+        for statement in ast.parse(code).body:
+            if isinstance(statement, ast.Expr):
+                shown = eval(compile(ast.Expression(statement.value), page.name, "eval"), names)
+                assert_says_something(shown, ast.unparse(statement))
+            else:
+                exec(compile(ast.Module([statement], []), page.name, "exec"), names)
+
+
+def assert_says_something(shown, source):
+    """A table that the manual shows has rows, and estimates that lie inside their intervals."""
+    if isinstance(shown, pd.DataFrame):
+        assert len(shown), source
+        if {"estimate", "lower", "upper"} <= set(shown):
+            given = shown.dropna(subset="estimate")
+            assert len(given) and given.estimate.between(given.lower, given.upper).all(), source
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_name_that_a_page_mentions_exists(page):
+    for name in re.findall(r"`(?:cp|causal_ppl)\.([\w.]*\w)", page.read_text(encoding="utf-8")):
+        assert pydoc.locate(f"causal_ppl.{name}") is not None, name
 
 
 @pytest.mark.parametrize("estimator", [cp.NESTER, cp.CTPM])

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import joblib
@@ -26,6 +27,12 @@ from fixtures.process_state import process_state
 before = process_state()
 import causal_ppl
 assert process_state() == before
+"""
+AFTER_A_FIT = """
+import multiprocessing
+from fixtures.tables import ctpm, make_log
+ctpm(progress=True).fit(make_log()).balance()
+multiprocessing.set_start_method("spawn")
 """
 
 
@@ -142,3 +149,34 @@ def test_a_failed_or_interrupted_fit_leaves_the_earlier_one(monkeypatch):
             model.fit(NEW)
         assert model.n_rows_ == len(LOG)
         assert_frame_equal(answers(model, NEW), expected, check_exact=True)
+
+
+def test_fits_on_several_threads_agree(make, model):
+    with ThreadPoolExecutor(3) as pool:
+        for found in pool.map(lambda _: answers(make().fit(LOG), NEW), range(3)):
+            assert_frame_equal(found, answers(model, NEW))
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, partial(torch.autocast, "cpu")])
+def test_the_callers_torch_modes_change_nothing(mode, tmp_path):
+    def everything():
+        model, policy = nester(program="cfr").fit(LOG), ctpm(dose="discount").fit(LOG)
+        model.save(tmp_path / "model")
+        loaded = cp.load(tmp_path / "model")
+        return loaded.effect(NEW), model.average_effect(scale="ratio"), policy.evaluate(NEW)
+
+    with mode():
+        inside = everything()
+    for found, expected in zip(inside, everything(), strict=True):
+        assert_frame_equal(found, expected)
+
+
+def test_sampling_leaves_torchs_own_validation_setting(short_chains):
+    with pyro.settings.context(validate_distributions_torch=False):
+        nester(inference="nuts").fit(LOG)
+        assert not torch.distributions.Distribution._validate_args
+
+
+def test_a_fit_leaves_the_start_method_open():
+    run = subprocess.run([sys.executable, "-c", AFTER_A_FIT], cwd=Path(__file__).parent)
+    assert run.returncode == 0

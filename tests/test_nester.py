@@ -222,7 +222,10 @@ def test_nuts_and_laplace_match_the_closed_form_on_a_linear_program():
     program = Add(Constant(scale=30.0), Affine(columns=["age", "drug"], scale=30.0))
     laplace, nuts = (fit(data, program=program, inference=how) for how in ("laplace", "nuts"))
     design = np.column_stack([np.ones(200), data.age, data.drug])
-    noise = laplace._mixture.best.noise.scale.numpy()[data.drug.astype(int)] * data.pressure.std()
+    noise = (
+        laplace.program_.mixture.best.noise.scale.numpy()[data.drug.astype(int)]
+        * data.pressure.std()
+    )
     covariance = np.linalg.inv(design.T @ (design / noise[:, None] ** 2))
     mean = (covariance @ design.T @ (data.pressure / noise**2))[2]
     for model, tolerance in ((laplace, 1e-3), (nuts, 0.1)):
@@ -237,7 +240,7 @@ def test_nuts_on_a_searched_program_mixes_and_agrees_with_laplace():
         cp.NESTER(**study.roles, grammar=SIMPLE, inference=how, progress=False).fit(study.data)
         for how in ("laplace", "nuts")
     )
-    chains = nuts._mixture.chains
+    chains = nuts.program_.mixture.chains
     assert split_gelman_rubin(chains.draws).max() <= 1.01
     assert not chains.stats["diverging"].any()
     first, second = (model.predict(study.data, 1) for model in (laplace, nuts))

@@ -18,7 +18,10 @@ _CENSUS = "https://archive.ics.uci.edu/ml/machine-learning-databases/census1990-
 HILLSTROM = "Kevin_Hillstrom_MineThatData_E-MailAnalytics_DataMiningChallenge_2008.03.20.csv"
 
 _SOURCES = {
-    "ihdp_npci_1-100.train.npz": (_FREDJO, None),
+    "ihdp_npci_1-100.train.npz": (
+        _FREDJO,
+        "750697c71b4f8d7a3aafff771b56a4ac4cd83ec649bf69afb04f8a5aee41a240",
+    ),
     "ihdp_npci_1-100.test.npz": (
         _FREDJO,
         "a70a8acbcc4e8deb677cc9bf9e9dabeb17caaa37cdbb1d7ba06be7ffb929c41c",

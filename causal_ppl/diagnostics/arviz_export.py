@@ -16,13 +16,13 @@ from causal_ppl.frames.log import Inputs, Log
 from causal_ppl.frames.treatments import Action
 from causal_ppl.inference.ensemble.mixture import Mixture
 from causal_ppl.inference.ensemble.pooling import member_program
-from causal_ppl.inference.estimation.estimates import Draws
+from causal_ppl.inference.estimation.estimates import Estimates
 from causal_ppl.inference.fitting.gauss_newton import Fit, Start, fit_program
 from causal_ppl.inference.fitting.jacobians import jacobian
 from causal_ppl.models.likelihood import Likelihood, log_joint
-from causal_ppl.models.program import Site
+from causal_ppl.models.primitive import Site
 from causal_ppl.models.readable import Affine
-from causal_ppl.models.rules import Terms, term_text
+from causal_ppl.models.rules import Rules, rule_text
 from causal_ppl.runtime import chunks, draw_seed, torch_seed
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class Export:
         self.dims[f"{group}/{name}"] = list(coords)
         self.coords |= {dim: np.asarray(labels) for dim, labels in coords.items()}
 
-    def add_estimates(self, name: str, estimates: Draws, *dims: str) -> None:
+    def add_estimates(self, name: str, estimates: Estimates, *dims: str) -> None:
         """Bootstrap draws of estimates whose index is the full product of its levels."""
         index = estimates.index
         levels = [index.get_level_values(level).unique() for level in range(index.nlevels)]
@@ -98,8 +98,8 @@ def member_fit(mixture: Mixture, place: int, likelihood: Likelihood) -> Fit:
     member = mixture.members[place]
     pooled = mixture.fits[member.fit]
     program, mean = member_program(pooled, member)
-    kept = len(mean) - len(member.terms)
-    precision = pooled.precision[[*range(kept), *(kept + term for term in member.terms)]]
+    kept = len(mean) - len(member.rules)
+    precision = pooled.precision[[*range(kept), *(kept + rule for rule in member.rules)]]
     start = Start(program.unpack(mean), program.unpack(precision), pooled.noise)
     return fit_program(program, likelihood, np.random.default_rng(0), start, steps=5, tune=False)
 
@@ -137,8 +137,8 @@ def _distinct(labels: Iterable[str]) -> list[str]:
 
 def _site_coords(site: Site, names: Names) -> dict[str, Any]:
     node, stem = site.node, site.name.removesuffix(f"_{site.key}")
-    if isinstance(node, Terms):
-        return {f"{stem}_term": _distinct(term_text(term, names) for term in node.terms)}
+    if isinstance(node, Rules):
+        return {f"{stem}_term": _distinct(rule_text(rule, names) for rule in node.rules)}
     if isinstance(node, Affine):
         labels = [names[column].name for column in node.columns] + ["bias"] * node.settings["bias"]
         return {f"{stem}_column": _distinct(labels)}
@@ -204,42 +204,35 @@ class ProgramDraws:
             means.append(total / log.weight.sum())
         self.export.add("posterior", "program_effect", torch.stack(means, 1), treatment=labels)
 
-    def add_rows(self, log: Log, index: pd.Index, places: np.ndarray) -> None:
+    def add_rows(self, log: Log, labels: Any) -> None:
         """Observed outcomes, predictive draws and the log likelihood, in the outcome's units.
 
-        The rows stand at `places` in a table with this `index`, which labels them if it can.
+        Each has a value for every independent unit: a row or, with clusters, a cluster's mean.
+        `labels` has each row's own label, or its cluster's.
         """
-        labels = index[places] if index.is_unique and index.nlevels == 1 else places
-        export, noise = self.export, self.fit.noise
-        likelihood = Likelihood.of(log, log.y[:, 0], self.mixture.family)
-        inputs = log.inputs()
-        export.add("observed_data", "outcome", log.y[:, 0], row=labels)
-        for group in self.flats:
-            values = self._values(group, inputs)
-            if group == "posterior":
-                self._add_log_likelihood(likelihood, values, labels)
-            if log.cluster is not None:
-                cluster = log.cluster.unique(return_inverse=True)[1]
-                shape = (len(values), int(cluster.max()) + 1)
-                intercepts = export.rng.normal(0, noise.cluster_variance**0.5, shape)
-                values = values + values.new_tensor(intercepts)[:, cluster]
-            with torch_seed(draw_seed(export.rng)):
-                drawn = likelihood.family.decode(likelihood.distribution(values, noise).sample())
-            export.add(f"{group}_predictive", "outcome", drawn, row=labels)
+        export, noise, family = self.export, self.fit.noise, self.mixture.family
+        unit, coords = torch.arange(len(log)).to(log.option), {"row": labels}
+        if log.cluster is not None:
+            unit = log.cluster.unique(return_inverse=True)[1]
+            log = replace(log, cluster=unit)
+            coords = {"cluster": labels[np.unique(unit.cpu().numpy(), return_index=True)[1]]}
+        likelihood, sizes = Likelihood.of(log, log.y[:, 0], family), torch.bincount(unit)
 
-    def _add_log_likelihood(self, likelihood: Likelihood, values: Tensor, labels: Any) -> None:
-        """By row or, since a cluster's rows are not independent, by cluster."""
-        log, noise, family = likelihood.log, self.fit.noise, likelihood.family
-        density = likelihood.distribution(values, noise).log_prob(likelihood.y)
-        density = log.weight * (density - np.log(family.scale))
-        if log.cluster is None:
-            self.export.add("log_likelihood", "outcome", density, row=labels)
-            return
-        clusters, sums = log.cluster.unique(), []
-        for rows in (log.cluster == cluster for cluster in clusters):
-            own = replace(log[rows], cluster=torch.zeros_like(log.cluster[rows]))
-            shared = torch.vmap(
-                Likelihood(own, likelihood.y[rows], family).cluster_log_prob, (0, None)
-            )
-            sums.append(density[:, rows].sum(1) + shared(values[:, rows], noise))
-        self.export.add("log_likelihood", "outcome", torch.stack(sums, 1), cluster=clusters.cpu())
+        def summed(values: Tensor) -> Tensor:
+            return values.new_zeros(*values.shape[:-1], len(sizes)).index_add(-1, unit, values)
+
+        export.add("observed_data", "outcome", summed(log.y[:, 0]) / sizes, **coords)
+        for group in self.flats:
+            values = self._values(group, log.inputs())
+            if group == "posterior":
+                density = summed(likelihood.rows(values, noise) - log.weight * np.log(family.scale))
+                if log.cluster is not None:
+                    density += torch.vmap(likelihood.cluster_log_probs, (0, None))(values, noise)
+                export.add("log_likelihood", "outcome", density, **coords)
+            if log.cluster is not None:
+                shape = len(values), len(sizes)
+                intercepts = export.rng.normal(0, noise.cluster_variance**0.5, shape)
+                values = values + values.new_tensor(intercepts)[:, unit]
+            with torch_seed(draw_seed(export.rng), values.device):
+                drawn = family.decode(likelihood.distribution(values, noise).sample())
+            export.add(f"{group}_predictive", "outcome", summed(drawn) / sizes, **coords)

@@ -1,7 +1,7 @@
 """How the log assigned its actions: overlap, and covariate balance before and after weighting."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -14,11 +14,10 @@ from causal_ppl.frames.actions import Actions
 from causal_ppl.frames.features import Feature
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.schema import Schema
-from causal_ppl.inference.assignment.propensities import FLOOR, LoggingPolicy
+from causal_ppl.inference.assignment.propensities import LoggingPolicy
 from causal_ppl.inference.assignment.weights import effective_size, pareto_k
-from causal_ppl.inference.estimation.estimates import Draws, Estimate
+from causal_ppl.inference.estimation.estimates import Estimate
 from causal_ppl.inference.estimation.nuisance import Nuisance
-from causal_ppl.runtime import chunks
 
 MAX_UNSUPPORTED, MIN_EFFECTIVE_SHARE = 0.02, 0.2
 MAX_IMBALANCE = 0.1
@@ -49,15 +48,11 @@ class Decision:
         return self.log.weight * shares[self.code] / self.clipped
 
 
-def _only(nuisance: Nuisance, rows: Tensor | slice) -> Nuisance:
-    return Nuisance(nuisance.log[rows], nuisance.fold[rows], nuisance.models)
-
-
 def _unsupported(
     nuisance: Nuisance, width: int, supported: Callable[[LoggingPolicy, Log], Tensor]
 ) -> Tensor:
     rows = nuisance.log.shuffle(np.random.default_rng(0))[: max(SUPPORT_CELLS // width, 200)]
-    sample = _only(nuisance, rows)
+    sample = nuisance.only(rows)
     seen = sample.each(lambda models, log, _: [supported(models.logging, log)])[0]
     return sample.log.weight @ (~seen).double() / sample.log.weight.sum()
 
@@ -69,32 +64,6 @@ def _arm_support(logging: LoggingPolicy, log: Log, several: bool) -> Tensor:
     )
 
 
-def _arm_chance(logging: LoggingPolicy, log: Log) -> tuple[Tensor, Tensor]:
-    """Of being treated at all, or of not being, whichever the candidate."""
-    merged = replace(logging.option, shares=logging.option.shares.new_ones(1))
-    return replace(logging, option=merged).probability(log, log.option)
-
-
-def _dose_chance(logging: LoggingPolicy, log: Log) -> tuple[Tensor, Tensor]:
-    """Of the logged dose's cell."""
-    doses = logging.doses
-    assert doses is not None
-    cell = doses.cell(log.dose)
-    if "dose" in log.known:
-        width = ((doses.upper - doses.lower) * doses.feature.scale).to(log.dose)
-        known = log.known["dose"] * width.where(width > 0, 1.0)[cell]
-        return known, known
-    chance = torch.cat(
-        [
-            logging.cells(log.x[rows].double(), log.options[log.option[rows]]).gather(
-                1, cell[rows, None]
-            )[:, 0]
-            for rows in chunks(len(log), 64 + log.options.shape[1])
-        ]
-    )
-    return chance, chance.clamp(min=FLOOR * doses.shares.to(chance)[cell])
-
-
 def _dose_support(logging: LoggingPolicy, log: Log) -> Tensor:
     assert logging.doses is not None
     option, points = log.option[:, None], logging.doses.points.to(log.dose)[None]
@@ -103,37 +72,44 @@ def _dose_support(logging: LoggingPolicy, log: Log) -> Tensor:
 
 def _decisions(nuisance: Nuisance, actions: Actions) -> Iterator[Decision]:
     log, arms, doses = nuisance.log, actions.arms, actions.doses
-    chance, clipped = nuisance.probability(log.option)
-    treated = _only(nuisance, log.treated)
+    treated = nuisance.only(log.treated)
     if arms:
-        several, code, own = len(arms.labels) > 2, log.option, [chance, clipped]
-        if actions.candidate is not None:
-            code = log.treated.long()
-            own = nuisance.each(lambda models, part, _: _arm_chance(models.logging, part))
-            chance, clipped = chance / own[0].clamp(min=1e-300), clipped / own[1]
+        several, code = len(arms.labels) > 2, log.option.clamp(max=len(arms.labels) - 1)
+        own = nuisance.each(
+            lambda models, part, _: (
+                models.logging.probability(part, part.option)
+                if several
+                else models.logging.arm_probability(part, part.treated)
+            )
+        )
         unsupported = _unsupported(nuisance, 32, partial(_arm_support, several=several))
         yield Decision("arm", arms.source, arms.labels, log, code, own[0], own[1], unsupported)
     if not len(treated.log):
         return
     if actions.candidate is not None:
+        chance, clipped = treated.each(
+            lambda models, part, _: models.logging.option_probability(part, part.option)
+        )
         yield Decision(
             "candidate",
             actions.candidate,
             actions.labels,
             treated.log,
             treated.log.option - 1,
-            chance[log.treated],
-            clipped[log.treated],
+            chance,
+            clipped,
             _unsupported(treated, len(actions.labels), LoggingPolicy.option_support),
         )
     if doses:
-        chance, clipped = treated.each(lambda models, part, _: _dose_chance(models.logging, part))
+        chance, clipped = treated.each(
+            lambda models, part, _: models.logging.dose_probability(part, part.dose)
+        )
         yield Decision(
             "dose",
             doses.feature.source,
             doses.values.tolist(),
             treated.log,
-            doses.cell(treated.log.dose),
+            doses.bin_of(treated.log.dose),
             chance,
             clipped,
             _unsupported(treated, 64, _dose_support),
@@ -141,7 +117,7 @@ def _decisions(nuisance: Nuisance, actions: Actions) -> Iterator[Decision]:
 
 
 def overlap(nuisance: Nuisance, schema: Schema) -> pd.DataFrame:
-    """A row for each logged arm, candidate and cell of doses."""
+    """A row for each logged arm, candidate and bin of doses."""
     rows = {}
     for decision in _decisions(nuisance, schema.actions):
         weight, counts = decision.weight, torch.bincount(decision.code).tolist()
@@ -150,7 +126,8 @@ def overlap(nuisance: Nuisance, schema: Schema) -> pd.DataFrame:
                 rows[decision.column, decision.labels[code]] = {
                     "n": len(own),
                     "ess": effective_size(weight[own]),
-                    "min_propensity": float(decision.chance[own].min()),
+                    # Rounded, since it is one subject's.
+                    "min_propensity": float(f"{float(decision.chance[own].min()):.3g}"),
                     "clipped": int((decision.clipped[own] > 1.000001 * decision.chance[own]).sum()),
                     "unsupported": float(decision.unsupported[code]),
                     "pareto_k": pareto_k(weight[own]),
@@ -169,9 +146,9 @@ def propensity_histogram(nuisance: Nuisance, schema: Schema) -> pd.DataFrame:
     """For each arm, the share of its rows by their chance of being treated."""
     log, arms = nuisance.log, schema.actions.arms
     assert arms is not None
-    cell = ((1 - nuisance.probability(0)[0]) * BINS).long().clamp(0, BINS - 1)
+    place = ((1 - nuisance.probability(0)[0]) * BINS).long().clamp(0, BINS - 1)
     arm = log.option.clamp(max=len(arms.labels) - 1)
-    mass = torch.bincount(arm * BINS + cell, log.weight, len(arms.labels) * BINS).view(-1, BINS)
+    mass = torch.bincount(arm * BINS + place, log.weight, len(arms.labels) * BINS).view(-1, BINS)
     return pd.DataFrame(
         (mass / mass.sum(1, keepdim=True)).T.cpu().numpy(),
         index=pd.Index(np.arange(BINS) / BINS, name="propensity"),
@@ -191,14 +168,15 @@ def _mean_difference(decision: Decision, arm: int, x: Tensor, weight: Tensor) ->
     """In units of the two arms' pooled deviation before weighting."""
     sides = [decision.code == code for code in (arm, 0)]
     spread = torch.stack([_variance(x, decision.log.weight * side) for side in sides]).mean()
-    means = [Estimate.mean(x / spread.sqrt().clamp(min=1e-6), weight * side) for side in sides]
+    x = x / spread.sqrt().clamp(min=1e-6)
+    means = [Estimate.mean(x, weight * side, decision.log.cluster) for side in sides]
     return means[0] - means[1]
 
 
 def _correlation(decision: Decision, amount: Tensor, x: Tensor, weight: Tensor) -> Estimate:
     spread = _variance(x, decision.log.weight) * _variance(amount, decision.log.weight)
     product = _deviations(x, weight) * _deviations(amount, weight)
-    return Estimate.mean(product / spread.sqrt().clamp(min=1e-6), weight)
+    return Estimate.mean(product / spread.sqrt().clamp(min=1e-6), weight, decision.log.cluster)
 
 
 def _measures(decision: Decision, action: Sequence[Feature]) -> dict[Hashable, Measure]:
@@ -227,10 +205,8 @@ def balance(nuisance: Nuisance, schema: Schema) -> pd.DataFrame:
         for label, measure in _measures(decision, schema.actions.features).items():
             for feature, x in zip(schema.covariates.features, log.x.T, strict=True):
                 before, after = (measure(x.double(), w) for w in (log.weight, weight))
-                draws = Draws.of([after], pd.RangeIndex(1), log.cluster)
-                assert draws.df is not None
                 keys.append((label, feature.name))
-                rows.append((name, before.value, after.value, draws.sd[0], draws.df[0]))
+                rows.append((name, before.value, after.value, after.sd, after.df))
     index = pd.MultiIndex.from_tuples(keys, names=["treatment", "covariate"])
     table = pd.DataFrame(rows, index=index, columns=["measure", "before", "after", "sd", "df"])
     # Beyond what chance would give anywhere in the table, and large enough to matter.

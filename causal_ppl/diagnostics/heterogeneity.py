@@ -11,7 +11,7 @@ from torch import Tensor
 
 from causal_ppl.diagnostics.contrasts import Contrast, Unavailable
 from causal_ppl.frames.features import Feature
-from causal_ppl.inference.estimation.estimates import Draws, Estimate
+from causal_ppl.inference.estimation.estimates import Estimate, Estimates
 from causal_ppl.inference.policy.curves import SHARES, top_share
 
 MIN_ROWS = 100
@@ -23,7 +23,7 @@ Row = tuple[str, object, Estimate, float]  # check, term, what was found, what w
 
 def heterogeneity(
     contrasts: Sequence[Contrast], features: Sequence[Feature], columns: Sequence[int] | None
-) -> Draws:
+) -> Estimates:
     """All checks of all contrasts. `columns` are those to project on; by default a choice."""
     keys, estimates, predicted = [], [], []
     for contrast in contrasts:
@@ -41,10 +41,10 @@ def heterogeneity(
             estimates.append(estimate)
             predicted.append(forecast)
     index = pd.MultiIndex.from_tuples(keys, names=["check", "treatment", "term"])
-    draws = Draws.of(estimates, index, contrasts[0].log.cluster)
-    errors = np.abs(draws.estimate) / np.maximum(draws.sd, np.finfo(float).tiny ** 0.5)
-    p_value = 2 * special.stdtr(draws.df, -errors)
-    return replace(draws, extra={"p_value": p_value, "predicted": np.array(predicted)})
+    found = Estimates.of(estimates, index)
+    errors = np.abs(found.estimate) / np.maximum(found.sd, np.finfo(float).tiny ** 0.5)
+    p_value = 2 * special.stdtr(found.df, -errors)
+    return replace(found, extra={"p_value": p_value, "predicted": np.array(predicted)})
 
 
 def by_check(table: pd.DataFrame) -> pd.DataFrame:
@@ -73,20 +73,23 @@ def _rate(contrast: Contrast) -> Iterator[Row]:
     curve, forecasts = [], []
     for share in SHARES:
         if share == 1 or _is_constant(priority, contrast):
-            curve.append(Estimate(0.0, torch.zeros_like(weight)))
+            curve.append(Estimate(0.0, torch.zeros_like(overall.influence)))
             forecasts.append(0.0)
             continue
         inside = top(share)
         best, edge = contrast.mean(inside), contrast.mean(top(share + 0.05) - top(share - 0.05))
         # The cut-off is estimated too, and matters as far as rows near it differ from the top.
         cut = weight * (inside - share) * (best.value - edge.value) / share
-        curve.append(replace(best, influence=best.influence + cut) - overall)
+        moved = Estimate.of(0.0, cut, weight, contrast.log.cluster).influence
+        curve.append(replace(best, influence=best.influence + moved) - overall)
         forecasts.append(contrast.mean_predicted(inside) - contrast.mean_predicted())
     for name, heights in (("qini", SHARES), ("autoc", np.ones_like(SHARES))):
-        weights = torch.tensor(heights / len(SHARES))
+        weights = (heights / len(SHARES)).tolist()
         # Small top shares may lack an arm and have no interval; the areas do not hinge on them.
-        parts = [replace(p, doubt=overall.doubt) if np.isinf(p.doubt) else p for p in curve]
-        yield "rate", name, Estimate.through(weights.dot, parts), float(weights.numpy() @ forecasts)
+        parts = [
+            replace(p, unseen_error=overall.unseen_error) if np.isinf(p.sd) else p for p in curve
+        ]
+        yield "rate", name, Estimate.weighted_sum(weights, parts), float(np.dot(weights, forecasts))
     for share, point, forecast in zip(SHARES.tolist(), curve, forecasts, strict=True):
         yield "curve", share, point, forecast
 
@@ -148,9 +151,10 @@ def _slopes(contrast: Contrast, design: Tensor, response: Tensor) -> dict[int, E
     hat = torch.linalg.solve_triangular(triangle, basis.T, upper=True)
     response = root * (response - weight @ response)
     residual = response - basis @ (basis.T @ response)
-    residual = residual / (1 - basis.square().sum(1) - weight).clamp(min=0.1)
-    doubts = hat.abs() @ (root * contrast.doubt) / 2
-    return {
-        place: Estimate(float(row @ response), row * residual, float(doubt))
-        for place, row, doubt in zip(kept.nonzero()[:, 0].tolist(), hat, doubts, strict=True)
-    }
+    residual = residual / (1 - basis.square().sum(1)).clamp(min=0.1)
+    errors = hat.abs() @ (root * contrast.extrapolation_error) / 2
+    slopes = {}
+    for place, row, error in zip(kept.nonzero()[:, 0].tolist(), hat, errors, strict=True):
+        slope = Estimate.of(float(row @ response), row * residual, weight, contrast.log.cluster)
+        slopes[place] = replace(slope, unseen_error=slope.unseen_error + float(error))
+    return slopes

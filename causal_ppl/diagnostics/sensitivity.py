@@ -5,6 +5,7 @@ The bound is that of Chernozhukov, Cinelli, Newey, Sharma and Syrgkanis:
 """
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -12,17 +13,21 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy import optimize
+from scipy.sparse import csgraph
 from torch import Tensor
 
 from causal_ppl.diagnostics.contrasts import Contrast, Unavailable
 from causal_ppl.frames.covariates import Covariates
 from causal_ppl.frames.log import Log
-from causal_ppl.inference.estimation.estimates import Draws, Estimate
+from causal_ppl.inference.estimation.estimands import MeanOutcome
+from causal_ppl.inference.estimation.estimates import Estimate, Estimates
+from causal_ppl.inference.policy.plans import mean_of
 
 BENCHMARK_ROWS = 10_000
 TRIED, SHOWN = 10, 3  # covariates, when none is named
 MOST_PREDICTORS = 100
 STRONGEST = 0.99
+DETERMINED = 0.01  # the variance of a blend of standardised columns, below which it is a constant
 
 
 def elements(
@@ -34,15 +39,16 @@ def elements(
     rows, strengths = [], []
     log = effects[0][0].log
     sample = log.shuffle(np.random.default_rng(0))[:BENCHMARK_ROWS]
-    groups = _most_associated(log[sample], covariates) if named is None else named
+    twins = _stand_ins(log.x[sample], covariates)
+    groups = _most_associated(log[sample], covariates, twins) if named is None else named
+    groups = {name: _with_stand_ins(columns, twins) for name, columns in groups.items()}
     swaps = {name: _swapped(log[sample], columns) for name, columns in groups.items()}
     for contrast, estimate in effects:
         bias = _largest_bias(contrast)
-        bare = Estimate(estimate.value, estimate.influence)
-        draws = Draws.of([estimate, bias, bare, bare - bias], pd.RangeIndex(4), log.cluster)
-        assert draws.df is not None
-        covariance = (draws.sd[1] ** 2 + draws.sd[2] ** 2 - draws.sd[3] ** 2) / 2
-        rows.append([estimate.value, draws.sd[0], draws.df[0], bias.value, draws.sd[1], covariance])
+        bare = replace(estimate, unseen_error=0.0)
+        covariance = (bias.sd**2 + bare.sd**2 - (bare - bias).sd ** 2) / 2
+        errors = [estimate.sd, estimate.df, bias.value, bias.sd, covariance]
+        rows.append([estimate.value, *errors, *estimate.bounds])
         whole = contrast.on(sample, log.x[sample])
         found = {name: _strength(whole, contrast.on(sample, x)) for name, x in swaps.items()}
         if named is None:
@@ -52,7 +58,7 @@ def elements(
         pd.DataFrame(
             rows,
             index=pd.Index([contrast.label for contrast, _ in effects]),
-            columns=["estimate", "sd", "df", "bias", "bias_sd", "covariance"],
+            columns=["estimate", "sd", "df", "bias", "bias_sd", "covariance", "least", "most"],
         ),
         pd.DataFrame(strengths, columns=["contrast", "name", "cf_y", "cf_d"]),
     )
@@ -60,30 +66,59 @@ def elements(
 
 def _largest_bias(contrast: Contrast) -> Estimate:
     nuisance, weight, (tilt, base) = contrast.nuisance, contrast.log.weight, contrast.tilt
-    treat = contrast.action.treat / Estimate.mean(base, weight).value
-    squares = (treat * contrast.representer) ** 2
+    cluster, treat = contrast.log.cluster, contrast.action.treat / mean_of(base, weight)
+    squares = (treat * contrast.score.representer) ** 2
     if not squares.any():
         raise Unavailable(
             "The plan changes nothing for these rows, so there is no effect to bound."
         )
-    spread = Estimate.mean(squares, weight)
-    if contrast.baseline is not None and nuisance.models[0].logging.doses is None:
-        sides = (contrast.action.option, contrast.baseline[0])
+    spread = Estimate.mean(squares, weight, cluster)
+    if isinstance(contrast.baseline, MeanOutcome) and nuisance.models[0].logging.doses is None:
+        sides = (contrast.action.option, contrast.baseline.option)
         expected = treat**2 * tilt * base * sum(1 / nuisance.probability(o)[1] for o in sides)
         # This form is insensitive to small errors in the propensities; large ones turn it negative.
-        debiased = Estimate.mean(2 * expected - squares, weight)
+        debiased = Estimate.mean(2 * expected - squares, weight, cluster)
         spread = debiased if debiased.value > 0 else spread
-    noise = Estimate.mean(contrast.residual**2, weight)
+    noise = Estimate.mean(contrast.residual**2, weight, cluster)
     return Estimate.through(lambda pair: (pair.prod() + 1e-300).sqrt(), [noise, spread])
 
 
-def _most_associated(log: Log, covariates: Covariates) -> dict[str, tuple[int, ...]]:
+def _stand_ins(x: Tensor, covariates: Covariates) -> np.ndarray:
+    """A code for each encoded column, shared by columns that determine each other.
+
+    Given the rest of a full set of dummies, one of them adds nothing, however strong the set is.
+    """
+    sources = pd.factorize(pd.Series([feature.source for feature in covariates.features]))[0]
+    linked = sources[:, None] == sources
+    if len(x) > 2 * x.shape[1]:  # with fewer rows, columns determine each other by chance
+        units = torch.nn.functional.normalize((x - x.mean(0)).double(), dim=0)
+        variances, blends = torch.linalg.eigh(units.T @ units)
+        constant = blends[:, variances < DETERMINED]
+        sizes = constant.norm(dim=1)
+        is_part = sizes**2 > DETERMINED / 10
+        alike = (constant @ constant.T).abs() > 0.1 * sizes.outer(sizes)
+        linked |= (alike & is_part & is_part[:, None]).cpu().numpy()
+    return csgraph.connected_components(linked)[1]
+
+
+def _with_stand_ins(columns: tuple[int, ...], twins: np.ndarray) -> tuple[int, ...]:
+    return tuple(np.flatnonzero(np.isin(twins, twins[list(columns)])).tolist())
+
+
+def _most_associated(
+    log: Log, covariates: Covariates, twins: np.ndarray
+) -> dict[str, tuple[int, ...]]:
     """The covariates that go most with both the action and an outcome."""
     x, action = log.inputs()
     strength = _correlations(x, action).amax(1) * _correlations(x, log.y).amax(1)
     ranked = strength[: log.x.shape[1]].argsort(descending=True, stable=True).tolist()
-    sources = [*dict.fromkeys(covariates.features[column].source for column in ranked)][:TRIED]
-    return {str(source): covariates.positions([source]) for source in sources}
+    groups = {}
+    for code in [*dict.fromkeys(twins[ranked])][:TRIED]:
+        columns = [column for column in ranked if twins[column] == code]
+        names = [*dict.fromkeys(str(covariates.features[column].source) for column in columns)]
+        more = f" + {len(names) - SHOWN} more" * (len(names) > SHOWN)
+        groups[" + ".join(names[:SHOWN]) + more] = tuple(columns)
+    return groups
 
 
 def _correlations(left: Tensor, right: Tensor) -> Tensor:
@@ -122,8 +157,8 @@ def _strength(whole: Contrast, swapped: Contrast) -> tuple[float, float]:
     """
     weight, treat = whole.log.weight, whole.action.treat
     gain_y = weight @ (whole.residual - swapped.residual) ** 2 / 2
-    gain_d = weight @ (treat * (whole.representer - swapped.representer)) ** 2 / 2
-    short = (weight @ (treat * whole.representer) ** 2 - gain_d).clamp(min=1e-300)
+    gain_d = weight @ (treat * (whole.score.representer - swapped.score.representer)) ** 2 / 2
+    short = (weight @ (treat * whole.score.representer) ** 2 - gain_d).clamp(min=1e-300)
     noise = (weight @ whole.residual**2).clamp(min=1e-300)
     return min(float(gain_y / noise), STRONGEST), min(float(gain_d / short), STRONGEST)
 
@@ -135,7 +170,11 @@ def check_strengths(**strengths: Any) -> None:
 
 
 def bounds_table(
-    effects: pd.DataFrame, strengths: pd.DataFrame, cf_y: float, cf_d: float, prob: float
+    effects: pd.DataFrame,
+    strengths: pd.DataFrame,
+    cf_y: float,
+    cf_d: float,
+    prob: float,
 ) -> pd.DataFrame:
     """For each effect: no confounder, the given one, and ones as strong as the benchmarks."""
     rows: dict[tuple[Hashable, str], dict[str, float]] = {}
@@ -167,7 +206,9 @@ def _bounds(effect: Any, strength: float, prob: float) -> pd.DataFrame:
     shift = np.array([-strength, strength])
     variance = effect.sd**2 + 2 * shift * effect.covariance + (shift * effect.bias_sd) ** 2
     values, sd = effect.estimate + shift * effect.bias, np.sqrt(variance.clip(0))
-    return Draws(pd.RangeIndex(2), values, sd, np.full(2, effect.df)).table(prob)
+    limits = effect.least, effect.most
+    ends = Estimates(pd.RangeIndex(2), values, sd, np.full(2, effect.df), limits).table(prob)
+    return ends.assign(estimate=values.clip(*limits))
 
 
 def _robustness(effect: Any, prob: float) -> dict[str, float]:

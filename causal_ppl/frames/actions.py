@@ -14,7 +14,7 @@ from causal_ppl.frames.catalogue import read_catalogue
 from causal_ppl.frames.columns import level_key
 from causal_ppl.frames.covariates import Covariates
 from causal_ppl.frames.doses import Doses
-from causal_ppl.frames.features import Feature, level_flag
+from causal_ppl.frames.features import Feature, level_flag, quoted
 from causal_ppl.frames.table import listing, require_columns
 
 # With features, each candidate also gets a flag of its own while there are this few.
@@ -68,7 +68,7 @@ class Arms:
         """How "treated" reads in a program."""
         name = str(self.source)
         if [level_key(label) for label in self.labels] == ["0", "1"]:
-            return Feature(name, self.source, kind="flag", negation=f"not {name}")
+            return Feature(name, self.source, kind="flag", negation=f"not {quoted(name)}")
         control = level_flag(self.source, self.labels[0])
         if len(self.labels) == 2:
             return replace(level_flag(self.source, self.labels[1]), negation=control.name)
@@ -137,7 +137,7 @@ class Actions:
             catalogue = pd.DataFrame(index=pd.Index(seen, name=self.candidate))
         catalogue = read_catalogue(catalogue, self.candidate, seen, features)
         require_columns(catalogue, features, "catalogue")
-        describe = Covariates.learn(catalogue, features, min_level_rows=1)
+        describe = Covariates.learn(catalogue, features, group=1)
         if not describe.features:
             limits.refuse_above(
                 len(seen),
@@ -166,7 +166,7 @@ class Actions:
             ), same
         if self.candidate is None:
             raise ValueError(f"`candidates` must be a list from {listing(self.labels, 20)}.")
-        features = [rule.source for rule in self.describe.rules]
+        features = self.describe.sources
         offered = self._offering(read_catalogue(candidates, self.candidate, self.labels, features))
         place = {level_key(label): i + 1 for i, label in enumerate(self.labels)}
         return offered, torch.tensor(

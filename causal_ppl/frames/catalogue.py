@@ -7,14 +7,17 @@ import numpy as np
 import pandas as pd
 
 from causal_ppl.frames import columns, limits
-from causal_ppl.frames.table import as_frame, listing, require_columns
+from causal_ppl.frames.table import as_frame, as_table, listing, present, require_columns
 
 
 def read_catalogue(
     table: Any, candidate: Hashable, logged: Sequence[Any], features: Sequence[Hashable]
 ) -> pd.DataFrame:
     """One row per candidate, indexed by its id, in an order that does not depend on the table's."""
-    catalogue = as_frame(table, "candidates")
+    table = as_table(table, "candidates")
+    # Without a column of ids, every column is searched for them.
+    keyed = isinstance(table, pd.DataFrame) or present(table, [candidate])
+    catalogue = as_frame(table, [candidate, *features] if keyed else table.column_names)
     limits.refuse_above(len(catalogue), limits.MAX_CANDIDATES, "candidates", "Shortlist them.")
     if candidate in catalogue.columns:
         require_columns(catalogue, [candidate], "catalogue")

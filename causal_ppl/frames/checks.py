@@ -1,23 +1,19 @@
 """Checks that a log can answer a causal question at all."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 from torch.nn.functional import normalize
 
 from causal_ppl.frames.covariates import fences
 from causal_ppl.frames.log import Log
+from causal_ppl.frames.schema import Schema
 from causal_ppl.runtime import chunks, warn
-
-if TYPE_CHECKING:
-    from causal_ppl.frames.schema import Schema
 
 FEW_CLUSTERS = 20
 FEW_EVENTS = 10
 
 
-def check_log(log: Log, schema: "Schema") -> None:
+def check_log(log: Log, schema: Schema) -> None:
     _check_clusters(log, schema)
     _check_outcomes(log, schema)
     _refuse_copies(log, schema)
@@ -25,11 +21,11 @@ def check_log(log: Log, schema: "Schema") -> None:
         _refuse_separation(log, schema)
 
 
-def _arm_of(log: Log, schema: "Schema") -> torch.Tensor:
+def _arm_of(log: Log, schema: Schema) -> torch.Tensor:
     return log.option if schema.actions.candidate is None else log.treated.long()
 
 
-def _check_clusters(log: Log, schema: "Schema") -> None:
+def _check_clusters(log: Log, schema: Schema) -> None:
     if log.cluster is None:
         return
     name, arm, arms = schema.roles.cluster, _arm_of(log, schema), schema.actions.arms
@@ -39,7 +35,7 @@ def _check_clusters(log: Log, schema: "Schema") -> None:
     if min(counts.values()) < 2:
         raise ValueError(
             f"An arm is confined to one cluster of {name!r} ({census}), so its effect cannot be "
-            "told from that cluster's. Add clusters, or cluster on a finer unit."
+            "separated from that cluster's. Add clusters, or cluster on a finer unit."
         )
     if int(log.cluster.max()) + 1 < FEW_CLUSTERS:
         warn(
@@ -48,7 +44,7 @@ def _check_clusters(log: Log, schema: "Schema") -> None:
         )
 
 
-def _check_outcomes(log: Log, schema: "Schema") -> None:
+def _check_outcomes(log: Log, schema: Schema) -> None:
     for name, y in zip(schema.roles.outcomes, log.y.T, strict=True):
         if y.min() == y.max():
             raise ValueError(
@@ -62,12 +58,12 @@ def _check_outcomes(log: Log, schema: "Schema") -> None:
         fewest = int(events[1:].min() if events[0] == 0 and len(events) > 1 else events.min())
         if usual.double().mean() < 0.25 and fewest < FEW_EVENTS:
             warn(
-                f"Column {name!r} has only {fewest} events in one arm, too few for a sound "
-                "interval. Collect more rows, or use a commoner outcome."
+                f"Column {name!r} has only {fewest} events in one arm. Intervals of averages "
+                "are widened for that; more rows, or a commoner outcome, would help."
             )
 
 
-def _refuse_copies(log: Log, schema: "Schema") -> None:
+def _refuse_copies(log: Log, schema: Schema) -> None:
     """A covariate that is the treatment or an outcome, in any units."""
     targets = dict(zip(schema.roles.outcomes, log.y.T, strict=True))
     if schema.actions.doses:
@@ -89,7 +85,7 @@ def _refuse_copies(log: Log, schema: "Schema") -> None:
             )
 
 
-def _refuse_separation(log: Log, schema: "Schema") -> None:
+def _refuse_separation(log: Log, schema: Schema) -> None:
     """A covariate whose range in every other arm lies apart from its range in the control."""
     arm = _arm_of(log, schema)
     low = log.x.new_full((int(arm.max()) + 1, log.x.shape[1]), torch.inf)

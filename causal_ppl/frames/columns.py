@@ -90,10 +90,12 @@ def _days(column: pd.Series, kind: Kind) -> np.ndarray:
     # Microseconds reach the year 9999, which databases use for "never"; nanoseconds do not.
     if kind == "duration":
         return pd.TimedeltaIndex(column).as_unit("us").to_numpy() / np.timedelta64(1, "D")
-    if pd.api.types.infer_dtype(column.dropna()) == "period":
-        column = pd.PeriodIndex(column).to_timestamp()
-    moments = pd.DatetimeIndex(pd.to_datetime(column, utc=True)).tz_localize(None).as_unit("us")
-    return (moments.to_numpy() - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+    if isinstance(column.dtype, np.dtype | pd.DatetimeTZDtype) and column.dtype.kind == "M":
+        moments = pd.DatetimeIndex(pd.to_datetime(column, utc=True)).tz_localize(None).as_unit("us")
+        return (moments.to_numpy() - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+    codes, dates = distinct(column)
+    starts = (date.start_time if isinstance(date, pd.Period) else date for date in dates)
+    return np.array([*(pd.Timestamp(date).timestamp() / 86_400 for date in starts), np.nan])[codes]
 
 
 def read_complete(column: pd.Series, role: str) -> np.ndarray:

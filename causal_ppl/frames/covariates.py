@@ -1,4 +1,4 @@
-"""Encoding covariates by rules that are learned once and stored."""
+"""Encoding covariates by encoders that are learned once and stored."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from causal_ppl.frames import columns, limits, text
-from causal_ppl.frames.features import Feature, level_flag
+from causal_ppl.frames.anonymity import MIN_GROUP, between, blurred, outer_bounds
+from causal_ppl.frames.features import Feature, level_flag, quoted
 from causal_ppl.frames.table import listing, require_columns
-from causal_ppl.runtime import warn
+from causal_ppl.runtime import note, warn
 
 KEPT_LEVELS = 64
-MIN_LEVEL_ROWS = 5
 # Pooling more than this share of the rows into the rare level gets a warning.
 POOLED_SHARE = 0.1
 # New values are cut off this far beyond the fitted range, as a share of that range.
@@ -22,7 +22,7 @@ RANGE_MARGIN = 0.25
 
 
 @dataclass(frozen=True)
-class NumberRule:
+class NumberEncoder:
     """Clip, fill with the median and standardise; flag missing values if the fit saw any."""
 
     source: Hashable
@@ -33,7 +33,7 @@ class NumberRule:
     features: tuple[Feature, ...]
 
     def encode(self, column: pd.Series, out: np.ndarray) -> np.ndarray:
-        """Write the features into `out`, and return which rows lie inside the fitted range."""
+        """Write the features into `out`, and return which rows are like fitted ones."""
         values = columns.read_numbers(column, self.kind)
         missing = np.isnan(values)
         filled = np.where(missing, self.fill, values)
@@ -41,29 +41,33 @@ class NumberRule:
         for position, feature in enumerate(self.features):
             raw = missing if position else clipped
             out[:, position] = (raw - feature.center) / feature.scale
-        return clipped == filled
+        return (clipped == filled) & _missing_as_at_fit(
+            self.source, missing, len(self.features) > 1
+        )
 
 
 @dataclass(frozen=True)
-class LevelRule:
+class LevelEncoder:
     """A flag for each common level. Rare and unseen levels raise no flag."""
 
     source: Hashable
     flagged: tuple[str, ...]
     common: tuple[str, ...]
     has_rare: bool
+    has_missing: bool
     features: tuple[Feature, ...]
     # Rare levels are not saved, since they may identify a subject.
-    rare: frozenset[str] = field(default=frozenset(), metadata={"saved": False}, repr=False)
+    rare: frozenset[str] = field(default=frozenset(), repr=False)
 
     def encode(self, column: pd.Series, out: np.ndarray) -> np.ndarray:
         codes, labels = columns.merged(*columns.distinct(column))
         known = self.rare.union(self.common)
         if unseen := [label for key, label in labels.items() if key not in known]:
             origin = "were rare or not seen" if self.has_rare and not self.rare else "were not seen"
+            fate = "They count as rare" if self.has_rare else "Their rows get supported=False"
             warn(
                 f"Column {self.source!r} has levels that {origin} at fit ({listing(unseen, 5)}). "
-                "They are treated as one rare level; check their spelling."
+                f"{fate}; check their spelling."
             )
         place = {key: position for position, key in enumerate(self.flagged)}
         raised = np.array([place.get(key, -1) for key in (*labels, "")])[codes]
@@ -71,24 +75,38 @@ class LevelRule:
         rows = np.flatnonzero(raised >= 0)
         out[:] = -centers
         out[rows, raised[rows]] = (1 - centers)[raised[rows]]
-        return np.ones(len(column), dtype=bool)
+        # Where the fit met rare levels, one more is no surprise.
+        usual = np.array([*(key in known or self.has_rare for key in labels), True])[codes]
+        return usual & _missing_as_at_fit(self.source, codes < 0, self.has_missing)
+
+
+def _missing_as_at_fit(name: Hashable, missing: np.ndarray, was_missing: bool) -> np.ndarray:
+    """False for missing values of a kind that the fit never saw."""
+    if missing.any() and not was_missing:
+        warn(
+            f"Column {name!r} is missing in {missing.sum():,} of {len(missing):,} rows, and never "
+            "was at fit. Those rows get a stand-in value and supported=False; check their source."
+        )
+    elif missing.all() and len(missing) >= limits.MIN_ROWS:
+        warn(f"Column {name!r} is missing in all {len(missing):,} rows; check its source.")
+    return ~missing | was_missing
 
 
 @dataclass(frozen=True)
 class Covariates:
-    """The rules for a set of columns, and the columns that were left out for being constant."""
+    """The encoders for a set of columns, and the columns that were left out for being constant."""
 
-    rules: tuple[NumberRule | LevelRule, ...]
+    encoders: tuple[NumberEncoder | LevelEncoder, ...]
     left_out: tuple[Hashable, ...] = ()
 
     @classmethod
     def learn(
-        cls, frame: pd.DataFrame, names: Sequence[Hashable], min_level_rows: int = MIN_LEVEL_ROWS
+        cls, frame: pd.DataFrame, names: Sequence[Hashable], group: int = MIN_GROUP
     ) -> "Covariates":
-        rules = {name: _learn_rule(frame[name], min_level_rows) for name in names}
+        encoders = {name: _learn_encoder(frame[name], group) for name in names}
         learned = cls(
-            tuple(rule for rule in rules.values() if rule),
-            tuple(name for name, rule in rules.items() if not rule),
+            tuple(encoder for encoder in encoders.values() if encoder),
+            tuple(name for name, encoder in encoders.items() if not encoder),
         )
         limits.refuse_above(
             len(learned.features),
@@ -100,49 +118,64 @@ class Covariates:
 
     @property
     def features(self) -> tuple[Feature, ...]:
-        return tuple(feature for rule in self.rules for feature in rule.features)
+        return tuple(feature for encoder in self.encoders for feature in encoder.features)
+
+    @property
+    def sources(self) -> list[Hashable]:
+        return [encoder.source for encoder in self.encoders]
 
     def positions(self, sources: Sequence[Hashable]) -> tuple[int, ...]:
         """The encoded columns that come from the given source columns."""
         return tuple(i for i, feature in enumerate(self.features) if feature.source in sources)
 
     def only(self, sources: Sequence[Hashable]) -> "Covariates":
-        return Covariates(tuple(rule for rule in self.rules if rule.source in sources))
+        return Covariates(tuple(encoder for encoder in self.encoders if encoder.source in sources))
 
     def encode(self, frame: pd.DataFrame, table: str = "data") -> tuple[Tensor, np.ndarray]:
         """The encoded rows, and which of them lie inside the fitted range."""
-        require_columns(frame, [rule.source for rule in self.rules], table)
+        require_columns(frame, self.sources, table)
         encoded = np.empty((len(frame), len(self.features)), dtype=np.float32)
         inside, start = np.ones(len(frame), dtype=bool), 0
         # A column at a time, so that no float64 copy of the table is ever made.
-        for rule in self.rules:
-            stop = start + len(rule.features)
-            inside &= rule.encode(frame[rule.source], encoded[:, start:stop])
+        for encoder in self.encoders:
+            stop = start + len(encoder.features)
+            inside &= encoder.encode(frame[encoder.source], encoded[:, start:stop])
             start = stop
         return torch.from_numpy(encoded), inside
 
 
-def _learn_rule(column: pd.Series, min_level_rows: int) -> NumberRule | LevelRule | None:
+def _learn_encoder(column: pd.Series, group: int) -> NumberEncoder | LevelEncoder | None:
     kind = columns.kind_of(column)
     if kind == "label":
-        return _learn_levels(column, min_level_rows)
-    return _learn_numbers(column, kind)
+        return _learn_levels(column, group)
+    return _learn_numbers(column, kind, group)
 
 
-def _learn_numbers(column: pd.Series, kind: columns.Kind) -> NumberRule | None:
+def _learn_numbers(column: pd.Series, kind: columns.Kind, group: int) -> NumberEncoder | None:
     name, values = column.name, columns.read_numbers(column, kind)
     missing = np.isnan(values)
     seen = np.sort(values[~missing])
-    if len(seen) == 0 or (seen[0] == seen[-1] and not missing.any()):
+    if len(seen) < group or (seen[0] == seen[-1] and not missing.any()):
         return None
-    low, high = fences(seen)
-    fill = float(seen[len(seen) // 2])
-    filled = np.where(missing, fill, values).clip(low, high)
-    center = float(filled.mean())
-    if ((seen == 0) | (seen == 1)).all():
-        features = [Feature(str(name), name, center, 1.0, "flag", f"not {name}")]
+    is_flag, usual = ((seen == 0) | (seen == 1)).all(), seen[len(seen) // 2]
+    if is_flag:
+        low, high = float(seen[0]), float(seen[-1])
+    elif (seen != usual).sum() < group <= (seen == usual).sum():
+        # The column's mean would give the few other values away, so only their side is kept.
+        below, above = seen[seen < usual], seen[seen > usual]
+        low = float(between(below[-1], usual) if len(below) else usual)
+        high = float(between(usual, above[0]) if len(above) else usual)
     else:
-        two_valued, span = ((seen == low) | (seen == high)).all(), (high - low) or 1.0
+        low, high = fences(seen, group)
+    if cut := int((seen < low).sum() + (seen > high).sum()):
+        note(f"Column {name!r} has {cut:,} values far from the rest, which were pulled in.")
+    fill = float(usual if is_flag else blurred(seen, len(seen) // 2, group))
+    filled = np.append(seen, np.full(missing.sum(), fill)).clip(low, high)
+    center = float(filled.mean())
+    if is_flag:
+        features = [Feature(str(name), name, center, 1.0, "flag", f"not {quoted(name)}")]
+    else:
+        two_valued, span = ((seen <= low) | (seen >= high)).all(), (high - low) or 1.0
         # Measured in spans, so that squares neither overflow nor vanish.
         scale = span if two_valued else span * float(((filled - center) / span).std())
         whole = "whole" if (seen == seen.round()).all() else "number"
@@ -151,31 +184,34 @@ def _learn_numbers(column: pd.Series, kind: columns.Kind) -> NumberRule | None:
         features.append(_missing_flag(name, float(missing.mean())))
     # An end that was cut gets no margin, so that the fitted rows encode as they did here.
     margin = RANGE_MARGIN * (high - low)
-    low, high = low - margin * bool(low == seen[0]), high + margin * bool(high == seen[-1])
-    return NumberRule(name, kind, fill, low, high, tuple(features))
+    low, high = low - margin * bool(low <= seen[0]), high + margin * bool(high >= seen[-1])
+    return NumberEncoder(name, kind, fill, low, high, tuple(features))
 
 
 def _missing_flag(name: Hashable, share: float) -> Feature:
-    return Feature(f"{name} is missing", name, share, 1.0, "flag", f"{name} is known")
+    shown = quoted(name)
+    return Feature(f"{shown} is missing", name, share, 1.0, "flag", f"{shown} is known")
 
 
-def fences(ordered: np.ndarray) -> tuple[float, float]:
+def fences(ordered: np.ndarray, group: int = MIN_GROUP) -> tuple[float, float]:
     """The range of sorted values, cut where a few lie wildly far from the rest."""
     tail = max(1, len(ordered) // 200)
-    if len(ordered) <= 4 * tail or ordered[tail] == ordered[-1 - tail]:
-        return float(ordered[0]), float(ordered[-1])
-    low, high = ordered[tail], ordered[-1 - tail]
-    reach = 2 * (high - low)
-    return float(max(ordered[0], low - reach)), float(min(ordered[-1], high + reach))
+    if len(ordered) > 4 * tail and ordered[tail] < ordered[-1 - tail]:
+        # Neighbours come from the inner side alone, since the outer ones may be the wild values.
+        low, high = blurred(ordered[tail:-tail], [0, -1], group)
+        limit = 2 * (high - low) or np.inf
+        least, most = outer_bounds(ordered.clip(low - limit, high + limit), group)
+        return float(max(least, low - limit)), float(min(most, high + limit))
+    return outer_bounds(ordered, group)
 
 
-def _learn_levels(column: pd.Series, min_level_rows: int) -> LevelRule | None:
+def _learn_levels(column: pd.Series, group: int) -> LevelEncoder | None:
     name = column.name
     codes, spellings = columns.distinct(column)
     declared = columns.is_categorical(column)
     if not declared and not text.are_codes(spellings):
         text.refuse_disguised_text(name, spellings)
-    if min_level_rows > 1 and len(spellings) == (codes >= 0).sum() >= limits.MIN_ROWS:
+    if group > 1 and len(spellings) == (codes >= 0).sum() >= limits.MIN_ROWS:
         raise ValueError(
             f"Column {name!r} has a different value in each of its {len(spellings):,} rows "
             f"({listing(spellings, 2)}), so it looks like an id. Remove it from the covariates."
@@ -189,12 +225,12 @@ def _learn_levels(column: pd.Series, min_level_rows: int) -> LevelRule | None:
     if len(counts) < 2:
         return None
     ranked = sorted(counts, key=lambda key: (-counts[key], key))
-    common = [key for key in ranked[:KEPT_LEVELS] if counts[key] >= min_level_rows]
+    common = [key for key in ranked[:KEPT_LEVELS] if counts[key] >= group]
     rare = frozenset(ranked[len(common) :])
-    pooled = sum(counts[key] for key in rare) / len(column)
-    if len(rare) > 1 and pooled > POOLED_SHARE:
-        warn(
-            f"Column {name!r} has {len(rare):,} rare levels, in {pooled:.0%} of the rows. They are "
+    pooled = sum(counts[key] for key in rare)
+    if len(rare) > 1:
+        (warn if pooled > POOLED_SHARE * len(column) else note)(
+            f"Column {name!r} has {len(rare):,} rare levels, in {pooled:,} rows. They are "
             "pooled, so differences among them are not adjusted for. If those may confound, add "
             "coarser groups or numbers that describe the levels."
         )
@@ -207,4 +243,6 @@ def _learn_levels(column: pd.Series, min_level_rows: int) -> LevelRule | None:
         else _missing_flag(name, counts[key] / len(column))
         for key in flagged
     )
-    return LevelRule(name, tuple(flagged), tuple(common), bool(rare), features, rare)
+    return LevelEncoder(
+        name, tuple(flagged), tuple(common), bool(rare), "" in counts, features, rare
+    )

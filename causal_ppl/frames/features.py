@@ -1,10 +1,11 @@
 """What an encoded column stands for, so that results can be told in the data's own terms."""
 
 import math
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-import pandas as pd
+import numpy as np
 
 # Programs address covariates from 0 up and the action's columns from -1 down.
 TREATED = -1
@@ -22,26 +23,31 @@ class Feature:
     kind: str = "number"  # or "whole", "date", "flag"
     negation: str = ""  # for a flag, how its absence reads
 
+    @property
+    def symbol(self) -> str:
+        """Its name in a formula."""
+        return quoted(self.name)
+
     def value_text(self, encoded: float) -> str:
         value = self.center + self.scale * encoded
         if self.kind == "date":
-            return str((pd.Timestamp(0) + pd.Timedelta(days=value)).date())
+            return str(np.datetime64(math.floor(value), "D"))
         return f"{round(value, 2 - math.floor(math.log10(self.scale))):.15g}"
 
     def test_text(self, encoded: float, above: bool) -> str:
         if self.kind == "flag":
-            return self.name if above else self.negation
+            return self.symbol if above else self.negation
         limit = self.value_text(encoded)
         if self.kind == "whole":
             limit = str(math.floor(self.center + self.scale * encoded))
-        return f"{self.name} {'>' if above else '<='} {limit}"
+        return f"{self.symbol} {'>' if above else '<='} {limit}"
 
     def offset_text(self, encoded: float) -> str:
         """`age - 54`: the column measured from a point."""
         point = self.value_text(encoded)
         if point in ("0", "-0"):
-            return self.name
-        return f"{self.name} + {point[1:]}" if point[0] == "-" else f"{self.name} - {point}"
+            return self.symbol
+        return f"{self.symbol} + {point[1:]}" if point[0] == "-" else f"{self.symbol} - {point}"
 
 
 @dataclass(frozen=True)
@@ -59,5 +65,11 @@ class Names:
         return Feature("propensity")
 
 
+def quoted(name: object) -> str:
+    """A column's name, in backticks if it would read as a number."""
+    return f"`{name}`" if re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", str(name)) else str(name)
+
+
 def level_flag(source: Hashable, label: object, center: float = 0.0) -> Feature:
-    return Feature(f"{source} == {label!r}", source, center, 1.0, "flag", f"{source} != {label!r}")
+    name = quoted(source)
+    return Feature(f"{name} == {label!r}", source, center, 1.0, "flag", f"{name} != {label!r}")

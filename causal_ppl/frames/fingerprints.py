@@ -1,28 +1,17 @@
 """Recognising fitted rows, so that they are never passed off as held out."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 import torch
 from scipy import special
 from torch import Tensor
 
-from causal_ppl.frames.log import Log
+from causal_ppl.frames.ordering import occurrence
 
 BYTES_PER_ROW = 2
 MAX_BYTES = 2**23
 FALSE_ALARMS = 1e-6
-
-
-def row_hashes(log: Log) -> np.ndarray:
-    """A 64-bit hash of each row's covariates, action and outcomes."""
-    hashes = np.zeros(len(log), dtype=np.uint64)
-    for column in (*log.x.T, log.option, log.dose, *log.y.T):
-        # Single precision, so that a round trip through a text file keeps the hash.
-        values = (column.float() + 0.0).cpu().numpy()
-        hashes = pd.util.hash_array(hashes * np.uint64(31) + values.view(np.uint32))
-    return hashes
 
 
 @dataclass(frozen=True)
@@ -39,20 +28,20 @@ class Fingerprint:
     bits: Tensor
     chance: float  # an upper estimate that a new row equals a unique fitted one (Good-Turing)
     total: int  # sum of all hashes, which identifies the whole set
-    exact: np.ndarray | None = field(default=None, metadata={"saved": False})
+    exact: np.ndarray | None = None  # never saved
 
     @classmethod
-    def of(cls, hashes: np.ndarray) -> "Fingerprint":
+    def of(cls, hashes: np.ndarray, total: int) -> "Fingerprint":
         values, counts = np.unique(hashes, return_counts=True)
         unique, pairs = values[counts == 1], int((counts == 2).sum())
         bits = np.zeros(8 * int(np.clip(BYTES_PER_ROW * len(unique), 64, MAX_BYTES)), dtype=bool)
         bits[unique % np.uint64(len(bits))] = True
         chance = 2 * (pairs + 2 * pairs**0.5 + 1) / len(hashes)
-        return cls(torch.from_numpy(np.packbits(bits)), chance, int(hashes.sum()), unique)
+        return cls(torch.from_numpy(np.packbits(bits)), chance, total, unique)
 
-    def recognises(self, hashes: np.ndarray) -> bool:
+    def recognises(self, hashes: np.ndarray, total: int) -> bool:
         """Whether the rows include more fitted ones than chance explains."""
-        if int(hashes.sum()) == self.total:
+        if total == self.total:
             return True
         values = np.unique(hashes)
         rate = self.chance * len(hashes) / len(values)
@@ -68,6 +57,5 @@ def match_rows(hashes: np.ndarray, fitted: np.ndarray) -> np.ndarray:
     """The position of each row among the fitted rows, or -1. Copies pair off in order."""
     order = np.argsort(fitted, kind="stable")
     first, last = (np.searchsorted(fitted[order], hashes, side) for side in ("left", "right"))
-    copy = pd.Series(hashes).groupby(hashes).cumcount().to_numpy()
-    place = first + copy % np.maximum(last - first, 1)
+    place = first + occurrence(hashes) % np.maximum(last - first, 1)
     return np.where(last > first, order[place.clip(max=len(order) - 1)], -1)

@@ -1,7 +1,7 @@
 """Probabilities and charges that the user knows, read per row."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -12,12 +12,17 @@ from torch import Tensor
 
 from causal_ppl.frames.actions import Actions
 from causal_ppl.frames.columns import read_complete
+from causal_ppl.frames.log import KnownPropensities
 from causal_ppl.frames.table import listing, require_columns
 
 
 def names_column(value: Any) -> bool:
     """A float is a constant; anything else names a column."""
     return not isinstance(value, float | np.floating)
+
+
+def is_uniform(value: Any) -> bool:
+    return isinstance(value, str) and value == "uniform"
 
 
 def per_row(frame: pd.DataFrame, value: Any, role: str, rows: Any = slice(None)) -> np.ndarray:
@@ -45,12 +50,12 @@ def _probabilities(
     return torch.tensor(values.copy())
 
 
-def read_arm_propensity(frame: pd.DataFrame, value: Any, actions: Actions) -> dict[str, Tensor]:
+def read_arm_propensity(frame: pd.DataFrame, value: Any, actions: Actions) -> KnownPropensities:
     """P(not control) and, from a mapping by arm, each option's probability given treatment."""
     if actions.arms is None:
         raise ValueError("`propensity` is the chance of being treated, and needs treatment arms.")
     if not isinstance(value, Mapping):
-        return {"treated": _probabilities(frame, value, "propensity", 1)}
+        return KnownPropensities(_probabilities(frame, value, "propensity", 1))
     arms = actions.arms
     given = {arms.index(arm): _probabilities(frame, p, "propensity", 1) for arm, p in value.items()}
     if absent := [label for i, label in enumerate(arms.labels) if i and i not in given]:
@@ -60,14 +65,26 @@ def read_arm_propensity(frame: pd.DataFrame, value: Any, actions: Actions) -> di
     if (treated >= 1).any() or (0 in given and ((treated + given[0] - 1).abs() > 0.02).any()):
         raise ValueError(f"`propensity` must sum to 1 over the arms of {arms.source!r}.")
     if len(arms.labels) == 2:
-        return {"treated": treated}
-    return {"treated": treated, "options": table / treated[:, None]}
+        return KnownPropensities(treated)
+    return KnownPropensities(treated, table / treated[:, None])
 
 
 def read_logged_propensity(
     frame: pd.DataFrame, treated: np.ndarray, value: Any, role: str, most: float
-) -> Tensor:
+) -> Tensor | None:
     """The probability or density of each treated row's own candidate or dose."""
+    if value is None or is_uniform(value):
+        return None
     values = torch.ones(len(frame), dtype=torch.float64)
     values[treated] = _probabilities(frame, value, role, most, treated)
     return values
+
+
+def read_charges(frame: pd.DataFrame, amounts: Sequence[Any]) -> Tensor:
+    """The part of each cost that depends on the row; shape (rows, costs)."""
+    charges = np.zeros((len(frame), len(amounts)))
+    for position, amount in enumerate(amounts):
+        if not isinstance(amount, Mapping):
+            is_number = isinstance(amount, int | np.integer) or not names_column(amount)
+            charges[:, position] = per_row(frame, float(amount) if is_number else amount, "Cost")
+    return torch.from_numpy(charges)

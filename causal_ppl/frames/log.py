@@ -1,7 +1,8 @@
 """Logged rows as immutable tensors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -9,7 +10,6 @@ from torch import Tensor
 
 # Above this many rows, the large products of training run in single precision.
 DOUBLE_PRECISION_ROWS = 3_000
-ORDERED_ROWS = 100_000
 
 
 class Inputs(NamedTuple):
@@ -58,42 +58,67 @@ def action_columns(options: Tensor, option: Tensor, dose: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Log:
-    """Covariates, action, outcomes, weights and clusters. Option 0 is the control."""
+class PerRow:
+    """Tensors with a row for each subject, which are sliced and joined together."""
+
+    def __getitem__(self, rows: Any) -> Self:
+        return self.combined([self], lambda tensors: tensors[0][rows])
+
+    @classmethod
+    def joined(cls, parts: list[Self]) -> Self:
+        return cls.combined(parts, torch.cat)
+
+    @classmethod
+    def combined(cls, parts: list[Self], combine: Callable[[list[Tensor]], Tensor]) -> Self:
+        """Apply `combine` to each field's tensors in turn."""
+        changed: dict[str, Any] = {}
+        for name in (part.name for part in fields(cls) if not part.metadata.get("shared")):
+            values = [getattr(part, name) for part in parts]
+            if isinstance(values[0], PerRow):
+                changed[name] = values[0].combined(values, combine)
+            elif values[0] is not None:
+                changed[name] = combine(values)
+        return replace(parts[0], **changed)
+
+
+@dataclass(frozen=True)
+class KnownPropensities(PerRow):
+    """The chances that the user gave."""
+
+    treated: Tensor | None = None
+    options: Tensor | None = None  # (rows, arms): of each arm but the control, given treatment
+    option: Tensor | None = None  # of the logged candidate, given treatment
+    dose: Tensor | None = None  # the logged dose's density or probability
+
+
+@dataclass(frozen=True)
+class Log(PerRow):
+    """Covariates, action, outcomes, weights and clusters. Option 0 is the control.
+
+    Logged rows come from `Rows` in a random order that does not depend on the table's, so the
+    first rows are a sample.
+    """
 
     x: Tensor
     option: Tensor
     dose: Tensor
     y: Tensor  # (rows, outcomes), in their own units
     weight: Tensor
-    options: Tensor  # (options, action columns), shared by all rows
+    options: Tensor = field(metadata={"shared": True})  # (options, action columns)
     cluster: Tensor | None = None
     propensity: Tensor | None = None  # extra baseline columns, out of fold
-    known: dict[str, Tensor] = field(default_factory=dict)  # propensities and charges
+    known: KnownPropensities = KnownPropensities()
+    charges: Tensor | None = None  # (rows, costs): the part of each cost that depends on the row
+    subject: Tensor | None = None  # a hash of the id that rows of one subject share
+    in_range: Tensor | None = None  # whether the fit saw covariates like these
+    label: Tensor | None = None  # a hash of the caller's index, to tell equal subjects apart
 
     def __len__(self) -> int:
         return len(self.x)
 
-    def __getitem__(self, rows: Any) -> "Log":
-        return self._map(lambda tensor: tensor[rows])
-
-    @classmethod
-    def joined(cls, logs: list["Log"]) -> "Log":
-        """Subjects from several logs, one after another."""
-        names = ("x", "option", "dose", "y", "weight")
-        known = {key: torch.cat([log.known[key] for log in logs]) for key in logs[0].known}
-        columns = {name: torch.cat([getattr(log, name) for log in logs]) for name in names}
-        return cls(**columns, options=logs[0].options, known=known)
-
     def to(self, device: str | torch.device) -> "Log":
-        return replace(self._map(lambda tensor: tensor.to(device)), options=self.options.to(device))
-
-    def _map(self, change: Any) -> "Log":
-        values = {part.name: getattr(self, part.name) for part in fields(self)}
-        changed = {
-            k: change(v) for k, v in values.items() if isinstance(v, Tensor) and k != "options"
-        }
-        return replace(self, **changed, known={k: change(v) for k, v in self.known.items()})
+        moved = self.combined([self], lambda tensors: tensors[0].to(device))
+        return replace(moved, options=self.options.to(device))
 
     @property
     def treated(self) -> Tensor:
@@ -116,12 +141,8 @@ class Log:
         )
 
     def shuffle(self, rng: np.random.Generator) -> Tensor:
-        """A random order of the rows that does not depend on the order they came in."""
-        order = rng.permutation(len(self))
-        if len(self) <= ORDERED_ROWS:
-            keys = torch.column_stack([self.x[:, :30], self.dose, self.y, self.option])
-            order = np.lexsort(keys.cpu().numpy().T)[order]
-        return torch.from_numpy(order).to(self.x.device)
+        """A random order of the rows."""
+        return torch.from_numpy(rng.permutation(len(self))).to(self.x.device)
 
     def sample(self, rows: int, rng: np.random.Generator) -> "Log":
         return self if len(self) <= rows else self[self.shuffle(rng)[:rows].sort().values]

@@ -1,6 +1,6 @@
-"""Reading what a policy needs beyond covariates, and plans that a user wrote."""
+"""Reading the costs of options, and plans that a user wrote."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from causal_ppl.frames import columns
 from causal_ppl.frames.actions import Actions, positions
-from causal_ppl.frames.known import names_column, per_row
-from causal_ppl.frames.table import as_frame, listing, require_columns
+from causal_ppl.frames.rows import Rows
+from causal_ppl.frames.table import as_frame, as_table, listing, present, require_columns
 
 
 def option_charges(amounts: Sequence[Any], actions: Actions) -> Tensor:
@@ -31,30 +31,12 @@ def option_charges(amounts: Sequence[Any], actions: Actions) -> Tensor:
     return charges
 
 
-def row_extras(
-    frame: pd.DataFrame, amounts: Sequence[Any], subject: Hashable | None
-) -> dict[str, Tensor]:
-    """The part of each cost that depends on the row, and a number for each row's subject."""
-    charges = np.zeros((len(frame), len(amounts)))
-    for position, amount in enumerate(amounts):
-        if not isinstance(amount, Mapping):
-            is_number = isinstance(amount, int | np.integer) or not names_column(amount)
-            charges[:, position] = per_row(frame, float(amount) if is_number else amount, "Cost")
-    extras = {"charges": torch.from_numpy(charges)}
-    if subject is not None:
-        require_columns(frame, [subject])
-        codes, keys = columns.read_ids(frame[subject], "subject")
-        # Hashed, so that a subject has the same number in every partition of a Dask frame.
-        numbers = (pd.util.hash_array(keys, categorize=False) >> 1).astype(np.int64)
-        extras["subject"] = torch.from_numpy(numbers[codes])
-    return extras
-
-
-def read_plan(
-    name: str, plan: Any, index: pd.Index, keep: np.ndarray, actions: Actions
-) -> tuple[Tensor, Tensor, Tensor]:
-    """A frame like `recommend`'s, for the kept rows, as each row's treat, option and dose."""
-    plan, table = as_frame(plan, f"compare[{name!r}]"), f"plan {name!r}"
+def read_plan(name: str, plan: Any, rows: Rows, actions: Actions) -> tuple[Tensor, Tensor, Tensor]:
+    """A frame like `recommend`'s, as the treat, option and dose of each row of the log."""
+    wanted = {"treat": actions.arms, "candidate": len(actions.labels) > 1, "dose": actions.doses}
+    plan, table = as_table(plan, f"compare[{name!r}]"), f"plan {name!r}"
+    plan = as_frame(plan, present(plan, wanted))
+    index, keep = rows.index, rows.keep
     if not plan.index.equals(index):
         if plan.index.has_duplicates or not index[keep].isin(plan.index).all():
             raise ValueError(
@@ -62,7 +44,6 @@ def read_plan(
             )
         plan = plan.reindex(index)
     plan = plan[keep]
-    wanted = {"treat": actions.arms, "candidate": len(actions.labels) > 1, "dose": actions.doses}
     require_columns(plan, [column for column, needed in wanted.items() if needed], table)
     treat = columns.read_complete(plan["treat"], table) if "treat" in plan else np.ones(len(plan))
     if ((treat < 0) | (treat > 1)).any():
@@ -74,4 +55,8 @@ def read_plan(
     if actions.doses:
         given = columns.read_complete(plan["dose"][acts], table)
         dose[torch.from_numpy(acts)] = actions.doses.encode(given)
-    return torch.tensor(treat), torch.from_numpy(option), dose
+    # Copies of a row get their mean chance, of the action of one that is treated.
+    place = rows.place[keep]
+    chosen = np.lexsort((dose.numpy(), option, acts, place))[np.bincount(place).cumsum() - 1]
+    chance = np.bincount(place, treat) / np.bincount(place)
+    return torch.from_numpy(chance), torch.from_numpy(option[chosen]), dose[chosen]

@@ -1,7 +1,7 @@
 """Column roles, and the stored rules that turn a table into a `Log`."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,12 @@ from torch import Tensor
 
 from causal_ppl.frames import columns, known, limits
 from causal_ppl.frames.actions import Actions, Arms
+from causal_ppl.frames.anonymity import MIN_GROUP
 from causal_ppl.frames.covariates import Covariates
 from causal_ppl.frames.features import Names
-from causal_ppl.frames.log import Log
-from causal_ppl.frames.table import listing, require_columns
+from causal_ppl.frames.log import KnownPropensities, Log
+from causal_ppl.frames.table import as_frame, as_table, listing, present, require_columns
+from causal_ppl.runtime import note
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,19 @@ class Roles:
     propensity: Any = None
     candidate_propensity: Any = None
     dose_propensity: Any = None
+    costs: tuple[Any, ...] = ()  # the amount of each `Cost`
+    subject: Hashable | None = None
+    policy_covariates: tuple[Hashable, ...] | None = None  # those that decisions read, if not all
+
+    @property
+    def columns(self) -> list[Any]:
+        """Every setting that may name a column of a log."""
+        by_arm = self.propensity.values() if isinstance(self.propensity, Mapping) else ()
+        given = (self.propensity, *by_arm, self.candidate_propensity, self.dose_propensity)
+        single = (self.treatment, self.dose, self.candidate, self.weights, self.cluster)
+        names = (*given, *self.costs, *single, self.subject)
+        texts = [name for name in names if isinstance(name, str) and not known.is_uniform(name)]
+        return [*self.covariates, *self.outcomes, *texts]
 
     def check(self, frame: pd.DataFrame) -> None:
         if not self.covariates:
@@ -66,24 +81,28 @@ class Roles:
             seen[name] = role
         require_columns(frame, seen)
 
-    def usable_rows(self, frame: pd.DataFrame) -> tuple[np.ndarray, list[str]]:
-        """Which rows count, and a note on each kind of row that does not."""
+    def usable_rows(self, frame: pd.DataFrame) -> np.ndarray:
+        """Which rows count. Each kind of row that does not is noted."""
         self.check(frame)
-        columns.warn_if_shifted(frame)
-        empty = columns.empty_rows(frame, self.outcomes[0])
-        keep = ~empty
-        notes = [f"{empty.sum():,} wholly empty rows were left out."] if empty.any() else []
+        keep = ~columns.empty_rows(frame, self.outcomes[0])
+        if not keep.all():
+            note(f"{(~keep).sum():,} wholly empty rows were left out.")
         if self.weights is not None:
-            weights = columns.read_complete(frame[self.weights][keep], "weights")
-            if (weights < 0).any():
-                raise ValueError(
-                    f"Column {self.weights!r} has {(weights < 0).sum():,} negative weights, such "
-                    f"as {listing(weights[weights < 0], 1)}. Weights must be zero or more."
-                )
+            weights = _read_weights(frame[self.weights][keep])
             keep[keep] = weights > 0
             if (weights == 0).any():
-                notes.append(f"{(weights == 0).sum():,} rows of weight 0 were left out.")
-        return keep, notes
+                note(f"{(weights == 0).sum():,} rows of weight 0 were left out.")
+        return keep
+
+
+def _read_weights(column: pd.Series) -> np.ndarray:
+    weights = columns.read_complete(column, "weights")
+    if (weights < 0).any():
+        raise ValueError(
+            f"Column {column.name!r} has {(weights < 0).sum():,} negative weights, such as "
+            f"{listing(weights[weights < 0], 1)}. Weights must be zero or more."
+        )
+    return weights
 
 
 @dataclass(frozen=True)
@@ -106,7 +125,13 @@ class Schema:
         actions = Actions.learn(
             frame, arms, roles.dose, roles.candidate, roles.candidate_features, catalogue
         )
-        return cls(roles, Covariates.learn(frame, roles.covariates), actions)
+        covariates = Covariates.learn(frame, roles.covariates)
+        if covariates.left_out:
+            note(
+                f"These covariates do not vary, or are known in under {MIN_GROUP} rows, and were "
+                f"left out: {listing(covariates.left_out, 20)}."
+            )
+        return cls(roles, covariates, actions)
 
     @property
     def names(self) -> Names:
@@ -117,12 +142,43 @@ class Schema:
         zero = torch.zeros((), dtype=torch.float64).expand(len(x))
         return Log(x, zero.long(), zero, zero[:, None], zero + 1, self.actions.options)
 
+    def read_subjects(self, data: Any, counted: bool) -> tuple[pd.Index, Log]:
+        """Only what decisions may read. `counted` adds what shares and budgets need."""
+        roles, table = self.roles, as_table(data)
+        covariates = self.covariates
+        if roles.policy_covariates is not None:
+            covariates = covariates.only(roles.policy_covariates)
+        weights = present(table, [roles.weights] if counted and roles.weights is not None else [])
+        extras = [name for name in (*roles.costs, roles.subject) if isinstance(name, str)]
+        frame = as_frame(table, [*covariates.sources, *extras, *weights])
+        x, in_range = covariates.encode(frame)
+        log = self._with_extras(
+            replace(self.subjects(x), in_range=torch.from_numpy(in_range)), frame
+        )
+        if weights:
+            require_columns(frame, weights)
+            log = replace(log, weight=torch.tensor(_read_weights(frame[roles.weights])))
+        if counted or roles.subject is not None:
+            labels = pd.util.hash_pandas_object(frame.index, categorize=False).to_numpy()
+            log = replace(log, label=torch.tensor(labels.view(np.int64)))
+        return frame.index, log
+
+    def _with_extras(self, log: Log, frame: pd.DataFrame) -> Log:
+        log = replace(log, charges=known.read_charges(frame, self.roles.costs))
+        if self.roles.subject is None:
+            return log
+        require_columns(frame, [self.roles.subject])
+        codes, keys = columns.read_ids(frame[self.roles.subject], "subject")
+        # Hashed, so that a subject has the same number in every partition of a Dask frame.
+        numbers = (pd.util.hash_array(keys, categorize=False) >> 1).astype(np.int64)
+        return replace(log, subject=torch.from_numpy(numbers[codes]))
+
     def encode(self, frame: pd.DataFrame) -> Log:
-        """Usable rows as a log."""
+        """Usable rows as a log, in their own order."""
         roles = self.roles
         option = self.actions.read_options(frame)
         outcomes = [columns.read_complete(frame[name], "outcome") for name in roles.outcomes]
-        return Log(
+        log = Log(
             x=self.covariates.encode(frame)[0],
             option=torch.from_numpy(option),
             dose=self.actions.read_doses(frame, option > 0),
@@ -132,6 +188,7 @@ class Schema:
             cluster=self._clusters(frame),
             known=self._known(frame, option > 0),
         )
+        return self._with_extras(log, frame)
 
     def _weights(self, frame: pd.DataFrame) -> Tensor:
         if self.roles.weights is None:
@@ -145,18 +202,15 @@ class Schema:
         # Numbered in sorted order, so that the order of the rows cannot matter.
         return torch.from_numpy(pd.factorize(keys, sort=True)[0].astype(np.int64)[codes])
 
-    def _known(self, frame: pd.DataFrame, treated: np.ndarray) -> dict[str, Tensor]:
-        roles, found = self.roles, {}
+    def _known(self, frame: pd.DataFrame, treated: np.ndarray) -> KnownPropensities:
+        roles, arms = self.roles, KnownPropensities()
         if roles.propensity is not None:
-            found = known.read_arm_propensity(frame, roles.propensity, self.actions)
-        for key, role, most in (
-            ("option", "candidate_propensity", 1 + 1e-9),
-            ("dose", "dose_propensity", np.inf),
-        ):
-            value = getattr(roles, role)
-            if value is not None and not (isinstance(value, str) and value == "uniform"):
-                found[key] = known.read_logged_propensity(frame, treated, value, role, most)
-        return found
+            arms = known.read_arm_propensity(frame, roles.propensity, self.actions)
+        option, dose = (
+            known.read_logged_propensity(frame, treated, getattr(roles, role), role, most)
+            for role, most in (("candidate_propensity", 1 + 1e-9), ("dose_propensity", np.inf))
+        )
+        return replace(arms, option=option, dose=dose)
 
 
 def effective_weights(weights: Tensor) -> Tensor:

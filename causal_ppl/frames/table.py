@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,16 +14,56 @@ import pyarrow
 SEPARATORS = ";\t|,"
 
 
-def as_frame(data: Any, name: str = "data") -> pd.DataFrame:
-    """The caller's table as pandas; polars and Arrow tables are converted."""
+Table: TypeAlias = pd.DataFrame | pyarrow.Table
+
+# Left to itself, Arrow turns integers with nulls into floats, which merges large ids.
+_INTEGERS = {
+    pyarrow.from_numpy_dtype(dtype.numpy_dtype): dtype
+    for dtype in (
+        pd.api.types.pandas_dtype(f"{sign}Int{bits}")
+        for sign in ("", "U")
+        for bits in (8, 16, 32, 64)
+    )
+}
+_COPY_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
+
+
+def as_table(data: Any, name: str = "data") -> Table:
+    """The caller's table as pandas or Arrow, with no copy."""
     if isinstance(data, pd.DataFrame):
         return data
     if hasattr(data, "__arrow_c_stream__") and not isinstance(data, pd.Series):
-        return pyarrow.table(data).to_pandas()
+        return pyarrow.table(data)
     raise TypeError(
         f"`{name}` must be a pandas, polars or Arrow table with named columns, not "
         f"{type(data).__name__}. Wrap it in pandas.DataFrame, or compute it if it is lazy."
     )
+
+
+def snapshot(table: Table) -> Table:
+    """The table as it is now, whatever the caller does to theirs."""
+    return table.copy(deep=not _COPY_ON_WRITE) if isinstance(table, pd.DataFrame) else table
+
+
+def as_frame(data: Any, used: Iterable[Any], name: str = "data") -> pd.DataFrame:
+    """The caller's table as pandas. Of an Arrow table, only the `used` columns are converted."""
+    table = as_table(data, name)
+    if isinstance(table, pd.DataFrame):
+        return table
+    names, wanted = table.column_names, {*map(str, used)}
+    kept = [*wanted, *(table.schema.pandas_metadata or {}).get("index_columns", [])]
+    chosen = table.select([i for i, column in enumerate(names) if column in kept])
+    frame = chosen.to_pandas(types_mapper=_INTEGERS.get)
+    if wanted.issubset(names):
+        return frame
+    # The message about an absent column looks for its likes among all the names.
+    return frame.assign(**{column: np.nan for column in names if column not in kept})
+
+
+def present(table: Table, names: Iterable[Any]) -> list[Any]:
+    """Those of `names` that are columns of the table."""
+    columns = set(table.columns if isinstance(table, pd.DataFrame) else table.column_names)
+    return [name for name in names if isinstance(name, Hashable) and name in columns]
 
 
 def as_names(names: Any, role: str) -> tuple[Hashable, ...]:
@@ -78,6 +118,14 @@ def _hint(frame: pd.DataFrame, name: Hashable) -> str:
     """The likeliest reason that a column is absent."""
     labels = {folded(label)[:200]: label for label in frame.columns}
     wanted = folded(name)[:200]
+    if any(level is not None and folded(level) == wanted for level in frame.index.names):
+        return "It is a level of the index: make it a column with .reset_index()."
+    for label in frame.columns:
+        if isinstance(label, str) and label[:1].isspace() and _fields(label, ",") == [wanted]:
+            return (
+                f"The header {label!r} starts with a space: read the file again with "
+                "skipinitialspace=True, or strip the names."
+            )
     if wanted in labels:
         return (
             f"Did you mean {labels[wanted]!r}? The two differ only by case, spaces or type; "

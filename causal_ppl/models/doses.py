@@ -1,13 +1,13 @@
 """Distributions of a dose on [0, 1]."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 from torch.distributions.utils import broadcast_all
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, softplus
 
 
 class SigmoidDose(dist.TorchDistribution):
@@ -32,10 +32,12 @@ class SigmoidDose(dist.TorchDistribution):
         """From two unconstrained numbers; at zeros it is broad and centred."""
         return cls(0.5 + location / 2, 0.5 * torch.exp(-sharpness), validate_args=False)
 
-    def expand(self, batch_shape: torch.Size, _instance: None = None) -> "SigmoidDose":  # type: ignore[override]
-        return SigmoidDose(
-            self.loc.expand(batch_shape), self.scale.expand(batch_shape), self._validate_args
-        )
+    def expand(self, batch_shape: torch.Size, _instance: Any = None) -> "SigmoidDose":  # type: ignore[override]
+        new = self._get_checked_instance(SigmoidDose, _instance)
+        new.loc, new.scale = self.loc.expand(batch_shape), self.scale.expand(batch_shape)
+        super(SigmoidDose, new).__init__(torch.Size(batch_shape), validate_args=False)
+        new._validate_args = self._validate_args
+        return new
 
     def _log_mass(self, upto: Tensor | float) -> Tensor:
         """log(σ(b) - σ(a)), written so that it does not cancel in the tails."""
@@ -53,7 +55,7 @@ class SigmoidDose(dist.TorchDistribution):
         return logsigmoid(z) + logsigmoid(-z) - self.scale.log() - self._log_mass(1.0)
 
     def cdf(self, value: Tensor) -> Tensor:
-        return (self._log_mass(value) - self._log_mass(1.0)).exp()
+        return (self._log_mass(value.clamp(0, 1)) - self._log_mass(1.0)).exp()
 
     def icdf(self, value: Tensor) -> Tensor:
         ends = (-self.loc / self.scale, (1 - self.loc) / self.scale)
@@ -70,6 +72,17 @@ class SigmoidDose(dist.TorchDistribution):
         return self.icdf(self.loc.new_empty(self._extended_shape(sample_shape)).uniform_())
 
     @property
+    def mean(self) -> Tensor:
+        # Mirrored so that the peak is on the right, where the sigmoids are small and exact. Past
+        # 30 scales the density is an exponential, which moving the peak no longer changes.
+        scale, mirrored = self.scale.double(), self.loc < 0.5
+        top = ((1 - self.loc.where(~mirrored, 1 - self.loc)) / scale).clamp(min=-30)
+        bottom = top - 1 / scale
+        area = scale * (softplus(top, threshold=40) - softplus(bottom, threshold=40))
+        mean = (top.sigmoid() - area) / (top.sigmoid() - bottom.sigmoid())
+        return mean.where(~mirrored, 1 - mean).to(self.loc.dtype)
+
+    @property
     def mode(self) -> Tensor:
         return self.loc.clamp(0, 1)
 
@@ -84,6 +97,9 @@ class BetaDose(dist.Beta):
         self, mode: Tensor | float, concentration: Tensor | float, validate_args: bool | None = None
     ):
         mode, concentration = broadcast_all(mode, concentration)
+        validates = self._validate_args if validate_args is None else validate_args
+        if validates and not ((mode >= 0) & (mode <= 1) & (concentration >= 0)).all():
+            raise ValueError("BetaDose needs a mode in [0, 1] and a concentration of zero or more.")
         super().__init__(1 + mode * concentration, 1 + (1 - mode) * concentration, validate_args)
 
     @classmethod
@@ -91,8 +107,8 @@ class BetaDose(dist.Beta):
         """From two unconstrained numbers; at zeros it is broad and centred."""
         return cls(torch.sigmoid(2 * location), sharpness.exp(), validate_args=False)
 
-    def expand(self, batch_shape: torch.Size, _instance: None = None) -> "BetaDose":  # type: ignore[override]
-        return super().expand(batch_shape, BetaDose.__new__(BetaDose))
+    def expand(self, batch_shape: torch.Size, _instance: Any = None) -> "BetaDose":  # type: ignore[override]
+        return super().expand(batch_shape, self._get_checked_instance(BetaDose, _instance))
 
 
 DOSE_LIKELIHOODS: dict[str, type[BetaDose] | type[SigmoidDose]] = {

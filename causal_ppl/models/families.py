@@ -8,7 +8,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-# Noise in standard units stays above this, so that an exact outcome has a finite evidence.
+# Noise in standard units stays above this, so that an exact outcome has a finite likelihood.
 NOISE_FLOOR = 0.01
 
 

@@ -55,8 +55,8 @@ class Grammar:
     Args:
         name: `"default"`, or `"paper"` for the paper's Table 1 alone.
         extra: Primitives of your own. Each may stand for the baseline or for the effect.
-        without: Parts to leave out, among "terms", "affine", "exp", "kernel", "subset",
-            "transform", "if" and "arithmetic".
+        without: Parts to leave out, among "terms" (the rules), "affine", "exp", "kernel",
+            "subset", "transform", "if" and "arithmetic".
     """
 
     name: str = "default"

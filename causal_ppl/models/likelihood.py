@@ -13,6 +13,7 @@ from torch import Tensor
 from causal_ppl.frames.limits import MAX_ARMS
 from causal_ppl.frames.log import Inputs, Log
 from causal_ppl.models.families import Family, Noise
+from causal_ppl.models.primitive import Values
 from causal_ppl.models.program import Program
 from causal_ppl.runtime import chunks
 
@@ -58,7 +59,7 @@ class Likelihood:
 
     @cached_property
     def inputs(self) -> Inputs:
-        """Stored by column, which is how terms and Jacobians read them."""
+        """Stored by column, which is how rules and Jacobians read them."""
         return Inputs(*(part.T.contiguous().T for part in self.log.inputs(self.log.dtype)))
 
     def batches(self, width: int) -> Iterator[tuple[slice, Inputs]]:
@@ -99,14 +100,14 @@ class Likelihood:
             score = score - information * intercept[self.log.cluster]
         return score, information
 
-    def cluster_log_prob(self, value: Tensor, noise: Noise) -> Tensor:
-        """What integrating out the intercepts adds to the log likelihood of independent rows."""
+    def cluster_log_probs(self, value: Tensor, noise: Noise) -> Tensor:
+        """What integrating out each intercept adds to the log likelihood of independent rows."""
         if self.log.cluster is None:
-            return value.new_zeros(())
+            return value.new_zeros(0)
         score, information = self._raw_score(value, noise)
         precision = self.cluster_precision(information, noise)
         gain = self._by_cluster(score) ** 2 / precision
-        return (gain - (precision * noise.cluster_variance).log()).sum() / 2
+        return (gain - (precision * noise.cluster_variance).log()) / 2
 
     def distribution(self, value: Tensor, noise: Noise) -> pyro.distributions.TorchDistribution:
         return self.family.distribution(value, noise.scale[self.arm], noise.shape)
@@ -116,7 +117,7 @@ class Likelihood:
         return self.log.weight * self.distribution(value, noise).log_prob(self.y)
 
     def log_prob(self, value: Tensor, noise: Noise) -> Tensor:
-        return self.rows(value, noise).sum() + self.cluster_log_prob(value, noise)
+        return self.rows(value, noise).sum() + self.cluster_log_probs(value, noise).sum()
 
     def fit_noise(self, value: Tensor, noise: Noise, used: float) -> Noise:
         if self.log.cluster is not None:
@@ -151,15 +152,23 @@ class OutcomeModel(PyroModule):
         if log is None:
             raise ValueError("A loaded model holds no rows. Call it with `estimator.encode(data)`.")
         likelihood, inputs = Likelihood.of(log, log.y[:, 0], self.family), log.inputs()
-        values = self.program.sample(inputs, self.precision)
-        value = self.program.compute(values, inputs)
-        pyro.deterministic("mean", self.family.mean(value))
-        if observed:
-            penalties = self.program.penalties(values, inputs)
-            if penalties is not None:
-                pyro.factor("balance", -penalties @ penalties / 2)
-            if log.cluster is not None:
-                pyro.factor("clusters", likelihood.cluster_log_prob(value, self.noise))
+
+        def under(values: Values) -> dict[str, Tensor]:
+            value = self.program.compute(values, inputs)
+            found = {"value": value}
+            if observed and (penalties := self.program.penalties(values, inputs)) is not None:
+                found["balance"] = -penalties @ penalties / 2
+            if observed and log.cluster is not None:
+                found["clusters"] = likelihood.cluster_log_probs(value, self.noise).sum()
+            return found
+
+        factors = self.program.sampled(under, inputs.x, self.precision)
+        value = factors.pop("value")
+        # Beside a dimension of particles, sites outside the plate keep its place free.
+        outside = (slice(None),) * (value.dim() - 1) + (None,) * (value.dim() > 1)
+        pyro.deterministic("mean", self.family.mean(value)[outside], event_dim=1)
+        for name, factor in factors.items():
+            pyro.factor(name, factor[outside])
         with pyro.plate("rows", len(log)), pyro.poutine.scale(scale=log.weight):
             outcome = likelihood.distribution(value, self.noise)
             return pyro.sample("outcome", outcome, obs=likelihood.y if observed else None)

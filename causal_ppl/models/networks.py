@@ -11,7 +11,8 @@ from torch import Tensor
 
 from causal_ppl.frames.features import DOSE
 from causal_ppl.frames.log import Inputs
-from causal_ppl.models.primitive import Leaf, Params, Primitive, Prior
+from causal_ppl.models.primitive import Leaf, Primitive
+from causal_ppl.models.priors import Params, Prior
 
 
 def _tanh(signal: Tensor) -> Tensor:
@@ -22,7 +23,7 @@ def _tanh(signal: Tensor) -> Tensor:
 class Subset(Leaf):
     """A network with one tanh layer over a set of columns, and over any operands.
 
-    The evidence gives each column a prior scale of its own, which mutes the idle ones.
+    The marginal likelihood gives each column a prior scale of its own, which mutes the idle ones.
     """
 
     cost = 4.0
@@ -102,7 +103,7 @@ class Transform(Subset):
 class Kernel(Leaf):
     """A Gaussian process on a few columns, as a sum of fixed waves with a learned rate per column.
 
-    Unlike a network it keeps some doubt about shapes that the rows have not shown.
+    Unlike a network it keeps some uncertainty about shapes that the rows have not shown.
     """
 
     WAVES = 24

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -100,6 +101,10 @@ class Cost(Objective):
 
     amount: Any
 
+    def __post_init__(self) -> None:
+        if isinstance(self.amount, Mapping):  # so that later edits to it change no fitted model
+            object.__setattr__(self, "amount", dict(self.amount))
+
     def __repr__(self) -> str:
         return f"Cost({self.amount!r})"
 
@@ -156,7 +161,7 @@ def _reflected(value: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Goal:
-    """An objective over a vector of totals per subject: the outcomes, the costs, the share."""
+    """An objective over a vector of mean effects: on the outcomes, the costs and the share."""
 
     objective: Objective
     sign: float  # -1 to minimise
@@ -191,27 +196,44 @@ class Goal:
 
     @property
     def quantities(self) -> dict[Hashable, Tensor]:
-        """What can be reported or budgeted, each as weights on the totals."""
+        """What can be reported or budgeted, each as weights on the effects."""
         unit = torch.eye(self.size, dtype=torch.float64)
         named = dict(zip(self.outcomes, unit, strict=False))
-        return named | ({"cost": unit[len(self.outcomes) : -1].sum(0)} if self.costs else {})
+        if self.costs:
+            own, nested = self._charges(self.objective)
+            times = unit.new_tensor([(own | nested)[place] for place in range(len(self.costs))])
+            named["cost"] = times @ unit[len(self.outcomes) : -1]
+        return named
 
-    def lookup(self, totals: Tensor, per_treated: bool = False) -> Lookup:
-        def total_of(term: Effect | Cost) -> Tensor:
+    def _charges(self, part: Objective | float) -> tuple[Counter[int], Counter[int]]:
+        """How often a sum charges each cost, and the most that any sum inside it does.
+
+        Equal costs in one sum are separate charges. Across a product or a ratio, as in
+        `(Effect("y") - Cost(1)) / Cost(1)`, they are the same charge.
+        """
+        if not isinstance(part, Operation):
+            return Counter([self.costs.index(part)] if isinstance(part, Cost) else []), Counter()
+        (left, in_left), (right, in_right) = map(self._charges, (part.left, part.right))
+        if part.symbol in "*/" and all(isinstance(s, Objective) for s in (part.left, part.right)):
+            return Counter(), left | right | in_left | in_right
+        return left + right, in_left | in_right
+
+    def lookup(self, effects: Tensor, per_treated: bool = False) -> Lookup:
+        def effect_of(term: Effect | Cost) -> Tensor:
             if isinstance(term, Cost):
-                total = totals[len(self.outcomes) + self.costs.index(term)]
+                effect = effects[len(self.outcomes) + self.costs.index(term)]
             else:
-                total = totals[self.outcomes.index(term.outcome)]
-            return total / totals[-1] if per_treated or not term.is_linear else total
+                effect = effects[self.outcomes.index(term.outcome)]
+            return effect / effects[-1] if per_treated or not term.is_linear else effect
 
-        return total_of
+        return effect_of
 
-    def value(self, totals: Tensor, per_treated: bool = False) -> Tensor:
-        return self.objective.value(self.lookup(totals, per_treated))
+    def value(self, effects: Tensor, per_treated: bool = False) -> Tensor:
+        return self.objective.value(self.lookup(effects, per_treated))
 
-    def is_sound(self, totals: Tensor) -> bool:
+    def is_sound(self, effects: Tensor) -> bool:
         """Whether no denominator, and no pair of factors, is negative."""
-        lookup = self.lookup(totals)
+        lookup = self.lookup(effects)
         for part in self.objective.parts():
             if (
                 isinstance(part, Operation)
@@ -227,15 +249,15 @@ class Goal:
         parts = [part for part in self.objective.parts() if isinstance(part, Operation)]
         return [p.right for p in parts if p.symbol == "/" and isinstance(p.right, Objective)]
 
-    def direction(self, totals: Tensor) -> Tensor:
-        """How much a unit of each total is worth at these totals; higher is better."""
-        with torch.enable_grad():
-            point = totals.detach().double().requires_grad_()
+    def gradient(self, effects: Tensor) -> Tensor:
+        """The objective's gradient at these mean effects, signed so that higher is better."""
+        with torch.inference_mode(False), torch.enable_grad():
+            point = effects.detach().double().clone().requires_grad_()
             value = self.sign * self.objective.value(self.lookup(point), guarded=True)
             return torch.autograd.grad(value, point)[0].nan_to_num(0.0, 0.0, 0.0)
 
     def limits(self, budget: Mapping[Hashable, float] | None) -> tuple[Tensor, Tensor]:
-        """A budget as weights on the totals, shaped (budgets, totals), and the amounts."""
+        """A budget as weights on the effects, shaped (budgets, effects), and the amounts."""
         if budget is not None and not isinstance(budget, Mapping):
             raise TypeError(f"`budget` maps a name to an amount, such as {{'cost': {budget!r}}}.")
         named = self.quantities

@@ -6,12 +6,24 @@ import operator
 import torch
 from torch import Tensor
 
+from causal_ppl.frames.features import TREATED
 from causal_ppl.frames.log import Inputs
-from causal_ppl.models.primitive import Params, Primitive, Prior, View, bracketed, number, total
+from causal_ppl.models.expressions import Sum, number
+from causal_ppl.models.primitive import Primitive, Readable, View
+from causal_ppl.models.priors import Params, Prior
 from causal_ppl.models.readable import Constant, Treated
 
 
-class Add(Primitive):
+def _by_arm(view: View, *sides: Sum) -> Sum:
+    """What treated rows get and, if there is a second side, what the controls get."""
+    if view.treated is not None:
+        return Sum.joined([*(sides[:1] if view.treated else sides[1:])])
+    tests = view.names[TREATED].symbol, view.names[TREATED].negation
+    arms = zip(tests, sides, strict=False)
+    return Sum.joined([Sum.of(f"if {test}: ", side, conditional=True) for test, side in arms])
+
+
+class Add(Readable):
     """The sum of any number of operands."""
 
     cost = 0.0
@@ -19,22 +31,22 @@ class Add(Primitive):
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         return functools.reduce(operator.add, operands) if operands else inputs.x.new_zeros(())
 
-    def describe(self, view: View, scale: float) -> str:
-        return total([operand.describe(view, scale) for operand in self.operands])
+    def parts(self, view: View, scale: float) -> Sum:
+        return Sum.joined([operand.expression(view, scale) for operand in self.operands])
 
 
-class Subtract(Primitive):
+class Subtract(Readable):
     """The first operand minus the second."""
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         return operands[0] - operands[1]
 
-    def describe(self, view: View, scale: float) -> str:
+    def parts(self, view: View, scale: float) -> Sum:
         left, right = self.operands
-        return total([left.describe(view, scale), right.describe(view, -scale)])
+        return Sum.joined([left.expression(view, scale), right.expression(view, -scale)])
 
 
-class Multiply(Primitive):
+class Multiply(Readable):
     """The product of two operands."""
 
     cost = 0.0
@@ -42,27 +54,29 @@ class Multiply(Primitive):
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         return operands[0] * operands[1]
 
-    def describe(self, view: View, scale: float) -> str:
+    def parts(self, view: View, scale: float) -> Sum:
         left, right = self.operands
         if isinstance(left, Constant):
-            return right.describe(view, scale * float(view.values[left]["weight"]))
-        if isinstance(left, Treated) and view.treated is not None:
-            return right.describe(view, scale) if view.treated else "0"
-        return f"{bracketed(left.describe(view, 1.0))} * {bracketed(right.describe(view, scale))}"
+            return right.expression(view, scale * float(view.values[left]["weight"]))
+        if isinstance(left, Treated):
+            return _by_arm(view, right.expression(view, scale))
+        factors = left.expression(view, 1.0), right.expression(view, scale)
+        return Sum.of(*factors[0].as_factor, " * ", *factors[1].as_factor)
 
 
-class Divide(Primitive):
+class Divide(Readable):
     """`a / (0.1 + softplus(b))`: a denominator that cannot reach zero."""
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         return operands[0] / (0.1 + torch.nn.functional.softplus(operands[1]))
 
-    def describe(self, view: View, scale: float) -> str:
-        top, bottom = self.operands[0].describe(view, scale), self.operands[1].describe(view, 1.0)
-        return f"{bracketed(top)} / (0.1 + softplus({bottom}))"
+    def parts(self, view: View, scale: float) -> Sum:
+        top, bottom = self.operands
+        denominator = " / (0.1 + softplus(", bottom.expression(view, 1.0), "))"
+        return Sum.of(*top.expression(view, scale).as_factor, *denominator)
 
 
-class IfThenElse(Primitive):
+class IfThenElse(Readable):
     """`sigmoid(β c) a + (1 - sigmoid(β c)) b`. It hardens as β grows; `beta=None` is hard."""
 
     def __init__(self, *operands: Primitive, beta: float | None = 4.0) -> None:
@@ -80,19 +94,19 @@ class IfThenElse(Primitive):
         gate = (condition > 0).to(then) if beta is None else torch.sigmoid(beta * condition)
         return gate * then + (1 - gate) * otherwise
 
-    def describe(self, view: View, scale: float) -> str:
-        condition, then, otherwise = self.operands
-        on_arm = isinstance(condition, Treated)
-        if on_arm and view.treated is not None:
-            return (then if view.treated else otherwise).describe(view, scale)
+    def parts(self, view: View, scale: float) -> Sum:
+        condition = self.operands[0]
+        then, otherwise = (operand.expression(view, scale) for operand in self.operands[1:])
+        if isinstance(condition, Treated):
+            return _by_arm(view, then, otherwise)
         if self.is_sigmoid:
-            gate = condition.describe(view, self.settings["beta"])
-            return f"{bracketed(then.describe(view, scale))} * sigmoid({gate})"
-        test = condition.describe(view, 1.0) + ("" if on_arm else " > 0")
-        return f"(if {test}: {then.describe(view, scale)} else: {otherwise.describe(view, scale)})"
+            gate = condition.expression(view, self.settings["beta"])
+            return Sum.of(*then.as_factor, " * sigmoid(", gate, ")")
+        test = condition.expression(view, 1.0)
+        return Sum.of("if ", test, " > 0: ", then, " else: ", otherwise, conditional=True)
 
 
-class Exp(Primitive):
+class Exp(Readable):
     """`(exp(k u) - 1) / k` with a learned rate k, so it passes smoothly through linear."""
 
     cost = 3.0
@@ -109,9 +123,10 @@ class Exp(Primitive):
         rate = self.rate(params)
         return torch.expm1((rate * operands[0]).clamp(max=self.LARGEST_EXPONENT)) / rate
 
-    def describe(self, view: View, scale: float) -> str:
+    def parts(self, view: View, scale: float) -> Sum:
         rate = float(self.rate(view.values[self]))
-        return f"{number(scale / rate)} * expm1({self.operands[0].describe(view, rate)})"
+        index = self.operands[0].expression(view, rate)
+        return Sum.of(f"{number(scale / rate)} * expm1(", index, ")")
 
 
 class Hole(Primitive):

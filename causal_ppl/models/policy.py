@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from causal_ppl.models.doses import DOSE_LIKELIHOODS
-from causal_ppl.models.primitive import Params, Prior, register
-from causal_ppl.models.propensity import PriorModule
+from causal_ppl.models.primitive import register
+from causal_ppl.models.priors import Params, Prior, PriorModule
 
 EMBEDDING = 16
 # Logits per typical gain with which the outcome model's opinion enters the chain.
-CONFIDENCE = 20.0
+GAIN_WEIGHT = 20.0
 EXCLUDED = -1e9
 
 
@@ -50,8 +50,9 @@ class PolicyFactor(PriorModule):
         raise NotImplementedError
 
     def forward(self, embedding: Tensor, choice: Choice) -> Tensor:
-        return self.log_weight(
-            self.sample(embedding, type(self).__name__.lower()), embedding, choice
+        name = type(self).__name__.lower()
+        return self.sampled(
+            lambda drawn: self.log_weight(drawn, embedding, choice), embedding, name
         )
 
 
@@ -121,9 +122,11 @@ class Policy(PriorModule):
     optimises: Normal priors on all weights, and the reward as a factor.
     """
 
-    def __init__(self, inputs: int, factors: Sequence[PolicyFactor]) -> None:
+    def __init__(
+        self, inputs: int, factors: Sequence[PolicyFactor], gain_weight: float = GAIN_WEIGHT
+    ) -> None:
         super().__init__()
-        self.inputs, self.factors = inputs, tuple(factors)
+        self.inputs, self.factors, self.gain_weight = inputs, tuple(factors), gain_weight
 
     def priors(self) -> dict[str, Prior]:
         priors = {"subject": Prior((self.inputs + 1, EMBEDDING), jitter=(self.inputs + 1) ** -0.5)}
@@ -142,7 +145,7 @@ class Policy(PriorModule):
 
         Without `learned`, the built-in factors are left out; a user's own always count.
         """
-        whom = action = CONFIDENCE * choice.gain
+        whom = action = self.gain_weight * choice.gain
         factors = [factor for factor in self.factors if learned or factor.key.startswith("user.")]
         embedding = self.embed(params, choice.subject) if factors else choice.subject
         for factor in factors:
@@ -159,5 +162,7 @@ class Policy(PriorModule):
         return (log_probs.exp() * whom).sum((1, 2)), log_probs
 
     def forward(self, choice: Choice, reward: Callable[[Tensor, Tensor], Tensor]) -> None:
-        params = self.sample(choice.subject, "policy")
-        pyro.factor("objective", reward(*self.probabilities(params, choice)))
+        def objective(params: Params) -> Tensor:
+            return reward(*self.probabilities(params, choice))
+
+        pyro.factor("objective", self.sampled(objective, choice.subject, "policy"))

@@ -1,38 +1,24 @@
-"""The base of every program part: declared priors, pure arithmetic, and how it prints."""
+"""The base of every program part: declared priors and pure arithmetic, joined into a graph."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
+import numpy as np
 import torch
 from pyro.nn import PyroModule
 from torch import Tensor
 
-from causal_ppl.frames.features import Names
+from causal_ppl.frames.features import Names, quoted
 from causal_ppl.frames.log import Inputs
+from causal_ppl.models.expressions import Sum, number
+from causal_ppl.models.priors import Params, Prior, under_priors
 
-Params = Mapping[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Prior:
-    """Independent zero-mean Normal weights, for inputs and an outcome in standard units.
-
-    Attributes:
-        shape: The weights' shape.
-        scale: Their standard deviation, or its first guess if `tuned`.
-        tuned: Choose the scale by the evidence.
-        sparse: Give each slice along the first axis a scale of its own as well.
-        start: Where training starts.
-        jitter: The spread of a random start, for weights that must not start equal.
-    """
-
-    shape: tuple[int, ...] = ()
-    scale: float = 1.0
-    tuned: bool = False
-    sparse: bool = False
-    start: float = 0.0
-    jitter: float = 0.0
+T = TypeVar("T")
+Values = Mapping["Primitive", Params]
 
 
 class Positions(tuple[int, ...]):
@@ -43,25 +29,13 @@ class Positions(tuple[int, ...]):
 class View:
     """What a primitive needs in order to print: values, names and, maybe, an assumed arm."""
 
-    values: Mapping["Primitive", Params]
+    values: Values
     names: Names
     treated: bool | None = None
 
 
-def number(value: float | Tensor) -> str:
-    return f"{float(f'{float(value):.3g}') + 0.0:g}"
-
-
-def bracketed(text: str) -> str:
-    return f"({text})" if " " in text else text
-
-
-def total(parts: list[str]) -> str:
-    return " + ".join(part for part in parts if part != "0").replace("+ -", "- ") or "0"
-
-
 def register(kind: Any, registry: dict[str, Any]) -> None:
-    """Enter a class under the key by which saved models name it."""
+    """Enter a class by its name, which marks those that users define."""
     own = kind.__module__.startswith("causal_ppl.")
     kind.key = kind.__name__ if own else f"user.{kind.__name__}"
     registry[kind.key] = kind
@@ -103,6 +77,10 @@ class Primitive(PyroModule):
         arguments = [operand.describe(view, 1.0) for operand in self.operands]
         return f"{number(scale)} * {type(self).__name__.lower()}({', '.join(arguments)})"
 
+    def expression(self, view: View, scale: float) -> Sum:
+        """That formula in parts."""
+        return Sum.of(self.describe(view, scale))
+
     @property
     def reads_action(self) -> bool:
         return any(operand.reads_action for operand in self.operands)
@@ -112,14 +90,26 @@ class Primitive(PyroModule):
 
     def forward(self, inputs: Inputs, name: str = "") -> Tensor:
         """Sample the priors of this node and its operands with Pyro, then compute."""
-        from causal_ppl.models.program import Program
-
-        program = Program(self)
-        return program.compute(program.sample(inputs, prefix=name), inputs)
+        graph = Graph(self)
+        return graph.sampled(lambda values: graph.compute(values, inputs), inputs.x, prefix=name)
 
     def extra_repr(self) -> str:
         settings = [f"{name}={value!r}" for name, value in self.settings.items()]
         return ", ".join([*map(repr, self.operands), *settings])
+
+
+class Readable(Primitive):
+    """A primitive whose formula has parts that can be listed, or drawn as a tree."""
+
+    def parts(self, view: View, scale: float) -> Sum:
+        raise NotImplementedError
+
+    def describe(self, view: View, scale: float) -> str:
+        return str(self.parts(view, scale))
+
+    def expression(self, view: View, scale: float) -> Sum:
+        is_own = type(self).describe is Readable.describe  # a user's subclass may have another
+        return self.parts(view, scale) if is_own else super().expression(view, scale)
 
 
 class Leaf(Primitive):
@@ -154,7 +144,7 @@ class Leaf(Primitive):
     def arguments(self, view: View) -> str:
         """The columns that it reads, those of the action first."""
         ordered = sorted(self.columns, key=lambda column: column >= 0)
-        sources = dict.fromkeys(str(view.names[column].source) for column in ordered)
+        sources = dict.fromkeys(quoted(view.names[column].source) for column in ordered)
         shown = [*sources][:5] + [f"and {len(sources) - 5} more"] * (len(sources) > 5)
         return ", ".join(shown + [operand.describe(view, 1.0) for operand in self.operands])
 
@@ -171,3 +161,109 @@ class Linear(Primitive):
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         return torch.tensordot(params["weight"], self.features(inputs), 1)
+
+
+class Site(NamedTuple):
+    """One block of parameters, and its place in the flat vector."""
+
+    name: str
+    node: Primitive
+    key: str
+    prior: Prior
+    span: slice
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """The primitives under `root`, and the layout of their parameters in one flat vector.
+
+    A node used twice shares its parameters.
+    """
+
+    root: Primitive
+
+    @cached_property
+    def nodes(self) -> tuple[Primitive, ...]:
+        """Each node once, after its operands."""
+        ordered: dict[Primitive, None] = {}
+
+        def visit(node: Primitive) -> None:
+            if node not in ordered:
+                for operand in node.operands:
+                    visit(operand)
+                ordered[node] = None
+
+        visit(self.root)
+        return tuple(ordered)
+
+    @cached_property
+    def sites(self) -> tuple[Site, ...]:
+        sites, start, seen = [], 0, Counter[str]()
+        for node in self.nodes:
+            kind = type(node).__name__.lower()
+            for key, prior in node.priors().items():
+                stop = start + math.prod(prior.shape)
+                sites.append(
+                    Site(f"{kind}_{seen[kind]}_{key}", node, key, prior, slice(start, stop))
+                )
+                start = stop
+            seen[kind] += 1
+        return tuple(sites)
+
+    @property
+    def size(self) -> int:
+        return self.sites[-1].span.stop if self.sites else 0
+
+    def unpack(self, flat: Tensor) -> dict[Primitive, dict[str, Tensor]]:
+        """Views of a flat vector by node; leading dimensions are kept."""
+        values: dict[Primitive, dict[str, Tensor]] = {}
+        for site in self.sites:
+            block = flat[..., site.span].reshape((*flat.shape[:-1], *site.prior.shape))
+            values.setdefault(site.node, {})[site.key] = block
+        return values
+
+    def outputs(
+        self, values: Values, inputs: Inputs, shifts: Mapping[Primitive, Tensor] | None = None
+    ) -> dict[Primitive, Tensor]:
+        """Each node's value. `shifts` are added to some, to differentiate in them."""
+        results: dict[Primitive, Tensor] = {}
+        for node in self.nodes:
+            operands = (results[operand] for operand in node.operands)
+            results[node] = node.compute(values.get(node, {}), inputs, *operands)
+            if shifts and node in shifts:
+                results[node] = results[node] + shifts[node]
+        return results
+
+    def compute(self, values: Values, inputs: Inputs) -> Tensor:
+        rows = np.broadcast_shapes(inputs.x.shape[:-1], inputs.action.shape[:-1])
+        return self.outputs(values, inputs)[self.root].expand(rows)
+
+    def penalties(self, values: Values, inputs: Inputs) -> Tensor | None:
+        parts = [node.penalty(values.get(node, {}), inputs) for node in self.nodes]
+        present = [part for part in parts if part is not None]
+        return torch.cat(present) if present else None
+
+    def prior_precision(self) -> Tensor:
+        precision = torch.empty(self.size, dtype=torch.float64)
+        for site in self.sites:
+            precision[site.span] = site.prior.scale**-2
+        return precision
+
+    def sampled(
+        self,
+        function: Callable[[Values], T],
+        like: Tensor,
+        precision: Tensor | None = None,
+        prefix: str = "",
+    ) -> T:
+        """`function` of parameters that are drawn as Pyro sites."""
+        flat = (self.prior_precision() if precision is None else precision).rsqrt().to(like)
+        scales = {site.name: flat[site.span].reshape(site.prior.shape) for site in self.sites}
+
+        def by_node(drawn: Params) -> T:
+            values: dict[Primitive, dict[str, Tensor]] = {}
+            for site in self.sites:
+                values.setdefault(site.node, {})[site.key] = drawn[site.name]
+            return function(values)
+
+        return under_priors(by_node, scales, prefix)

@@ -1,35 +1,13 @@
-"""A program: an immutable graph of primitives, and the layout of its parameters."""
+"""A program: a graph of primitives, seen as a sum of parts that the search can change."""
 
-import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
-import numpy as np
-import pyro
-import pyro.distributions as dist
-import torch
-from torch import Tensor
-
-from causal_ppl.frames.log import Inputs
 from causal_ppl.models.operators import Add, Hole, Multiply
-from causal_ppl.models.primitive import Linear, Params, Primitive, Prior
+from causal_ppl.models.primitive import Graph, Linear, Primitive
 from causal_ppl.models.readable import Treated
-from causal_ppl.models.rules import Term, Terms
-
-Values = Mapping[Primitive, Params]
-
-
-class Site(NamedTuple):
-    """One block of parameters, and its place in the flat vector."""
-
-    name: str
-    node: Primitive
-    key: str
-    prior: Prior
-    span: slice
+from causal_ppl.models.rules import Rule, Rules
 
 
 def addends(node: Primitive) -> Iterator[Primitive]:
@@ -49,46 +27,17 @@ def _linear_part(node: Primitive) -> tuple[Linear, bool] | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
-    """The graph under `root`. A node used twice shares its parameters."""
-
-    root: Primitive
-
-    @cached_property
-    def nodes(self) -> tuple[Primitive, ...]:
-        """Each node once, after its operands."""
-        ordered: dict[Primitive, None] = {}
-
-        def visit(node: Primitive) -> None:
-            if node not in ordered:
-                for operand in node.operands:
-                    visit(operand)
-                ordered[node] = None
-
-        visit(self.root)
-        return tuple(ordered)
-
-    @cached_property
-    def sites(self) -> tuple[Site, ...]:
-        sites, start, seen = [], 0, Counter[str]()
-        for node in self.nodes:
-            kind = type(node).__name__.lower()
-            for key, prior in node.priors().items():
-                stop = start + math.prod(prior.shape)
-                sites.append(
-                    Site(f"{kind}_{seen[kind]}_{key}", node, key, prior, slice(start, stop))
-                )
-                start = stop
-            seen[kind] += 1
-        return tuple(sites)
-
-    @property
-    def size(self) -> int:
-        return self.sites[-1].span.stop if self.sites else 0
+class Program(Graph):
+    """An immutable graph of primitives under `root`."""
 
     @cached_property
     def addends(self) -> tuple[Primitive, ...]:
         return tuple(addends(self.root))
+
+    @cached_property
+    def effect(self) -> "Program":
+        """The addends that read the action."""
+        return Program(Add(*(node for node in self.addends if node.reads_action)))
 
     @cached_property
     def linear_parts(self) -> list[tuple[Linear, bool]]:
@@ -113,15 +62,15 @@ class Program:
         return [node for node in self.nodes if isinstance(node, Hole)]
 
     @cached_property
-    def terms(self) -> tuple[Term, ...]:
+    def rules(self) -> tuple[Rule, ...]:
         return tuple(
-            term for node in self.addends if isinstance(node, Terms) for term in node.terms
+            rule for node in self.addends if isinstance(node, Rules) for rule in node.rules
         )
 
     @cached_property
-    def skeleton(self) -> "Program":
-        """The program without its terms, and with each hole's network in the hole's place."""
-        kept = Program(Add(*(node for node in self.addends if not isinstance(node, Terms))))
+    def base_model(self) -> "Program":
+        """The program without its rules, and with each hole's network in the hole's place."""
+        kept = Program(Add(*(node for node in self.addends if not isinstance(node, Rules))))
         return kept.rewritten(lambda node: node.operands[0] if isinstance(node, Hole) else node)
 
     def plus(self, *nodes: Primitive) -> "Program":
@@ -134,40 +83,3 @@ class Program:
             operands = tuple(new[operand] for operand in node.operands)
             new[node] = change(node if operands == node.operands else node.rebuilt(operands))
         return Program(new[self.root])
-
-    def unpack(self, flat: Tensor) -> dict[Primitive, dict[str, Tensor]]:
-        """Views of a flat vector by node; leading dimensions are kept."""
-        values: dict[Primitive, dict[str, Tensor]] = {}
-        for site in self.sites:
-            block = flat[..., site.span].reshape((*flat.shape[:-1], *site.prior.shape))
-            values.setdefault(site.node, {})[site.key] = block
-        return values
-
-    def compute(self, values: Values, inputs: Inputs) -> Tensor:
-        results: dict[Primitive, Tensor] = {}
-        for node in self.nodes:
-            operands = (results[operand] for operand in node.operands)
-            results[node] = node.compute(values.get(node, {}), inputs, *operands)
-        rows = np.broadcast_shapes(inputs.x.shape[:-1], inputs.action.shape[:-1])
-        return results[self.root].expand(rows)
-
-    def penalties(self, values: Values, inputs: Inputs) -> Tensor | None:
-        parts = [node.penalty(values.get(node, {}), inputs) for node in self.nodes]
-        present = [part for part in parts if part is not None]
-        return torch.cat(present) if present else None
-
-    def prior_precision(self) -> Tensor:
-        precision = torch.empty(self.size, dtype=torch.float64)
-        for site in self.sites:
-            precision[site.span] = site.prior.scale**-2
-        return precision
-
-    def sample(self, inputs: Inputs, precision: Tensor | None = None, prefix: str = "") -> Values:
-        """Draw every parameter as a Pyro site."""
-        scales = (self.prior_precision() if precision is None else precision).rsqrt().to(inputs.x)
-        values: dict[Primitive, dict[str, Tensor]] = {}
-        for site in self.sites:
-            scale = scales[site.span].reshape(site.prior.shape)
-            prior = dist.Normal(torch.zeros_like(scale), scale).to_event(scale.dim())
-            values.setdefault(site.node, {})[site.key] = pyro.sample(prefix + site.name, prior)
-        return values

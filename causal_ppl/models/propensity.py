@@ -7,23 +7,8 @@ from pyro.nn import PyroModule
 from torch import Tensor
 
 from causal_ppl.frames.log import Inputs
-from causal_ppl.models.primitive import Params, Primitive, Prior
-
-
-class PriorModule(PyroModule):
-    """A Pyro module that declares Normal priors and keeps its arithmetic free of handlers."""
-
-    def priors(self) -> dict[str, Prior]:
-        return {}
-
-    def sample(self, like: Tensor, prefix: str) -> dict[str, Tensor]:
-        return {
-            key: pyro.sample(
-                f"{prefix}_{key}",
-                dist.Normal(like.new_zeros(prior.shape), prior.scale).to_event(len(prior.shape)),
-            )
-            for key, prior in self.priors().items()
-        }
+from causal_ppl.models.primitive import Primitive
+from causal_ppl.models.priors import Params, Prior, PriorModule
 
 
 class ArmPropensity(PyroModule):
@@ -74,7 +59,7 @@ class ChoicePropensity(PriorModule):
         )
 
     def forward(self, x: Tensor, chosen: Tensor | None = None) -> Tensor:
-        logits = self.log_probs(self.sample(x, self.site), x)
+        logits = self.sampled(lambda params: self.log_probs(params, x), x, self.site)
         with pyro.plate("rows", len(x)):
             return pyro.sample(self.site, dist.Categorical(logits=logits), obs=chosen)
 
@@ -86,13 +71,13 @@ class CandidatePropensity(ChoicePropensity):
 
 
 class DosePropensity(ChoicePropensity):
-    """f(p | x, j) over cells of the dose, smooth across neighbouring cells."""
+    """f(p | x, j) over bins of the dose, smooth across neighbouring bins."""
 
     site = "dose"
 
     @staticmethod
     def describe(points: Tensor) -> Tensor:
-        """Features of the cells at `points`: a quadratic, which holds a Normal, plus bumps."""
+        """Features of the bins at `points`: a quadratic, which holds a Normal, plus bumps."""
         rank = torch.linspace(0, 1, len(points)).to(points)
         bumps = torch.exp(-30 * (rank[:, None] - torch.linspace(0, 1, 8).to(points)) ** 2)
         ends = torch.stack([rank == 0, rank == 1], 1)

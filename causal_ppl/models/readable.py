@@ -7,20 +7,12 @@ from torch import Tensor
 
 from causal_ppl.frames.features import DOSE, TREATED
 from causal_ppl.frames.log import Inputs
-from causal_ppl.models.primitive import (
-    Leaf,
-    Linear,
-    Params,
-    Primitive,
-    Prior,
-    View,
-    bracketed,
-    number,
-    total,
-)
+from causal_ppl.models.expressions import Part, Sum, bracketed, number
+from causal_ppl.models.primitive import Leaf, Linear, Primitive, Readable, View
+from causal_ppl.models.priors import Params, Prior
 
 
-class Constant(Linear):
+class Constant(Readable, Linear):
     """One learned number."""
 
     cost = 0.0
@@ -34,11 +26,11 @@ class Constant(Linear):
     def features(self, inputs: Inputs) -> Tensor:
         return inputs.x.new_ones((1, *inputs.x.shape[:-1]))
 
-    def describe(self, view: View, scale: float) -> str:
-        return number(scale * view.values[self]["weight"][0])
+    def parts(self, view: View, scale: float) -> Sum:
+        return Sum(scale * float(view.values[self]["weight"]))
 
 
-class Treated(Primitive):
+class Treated(Readable):
     """1 on treated rows and 0 on controls: the paper's `subset(v, {0})`."""
 
     cost = 0.0
@@ -50,20 +42,20 @@ class Treated(Primitive):
     def reads_action(self) -> bool:
         return True
 
-    def describe(self, view: View, scale: float) -> str:
+    def parts(self, view: View, scale: float) -> Sum:
         if view.treated is not None:
-            return number(scale * view.treated)
-        name = view.names[TREATED].name
-        return name if scale == 1 else f"{number(scale)} * ({name})"
+            return Sum(scale * view.treated)
+        name = view.names[TREATED].symbol
+        return Sum.of(name if scale == 1 else f"{number(scale)} * ({name})")
 
 
-class Affine(Leaf, Linear):
+class Affine(Readable, Leaf, Linear):
     """A weighted sum of centred columns, plus a bias if asked for.
 
     Args:
         columns: As for `Leaf`.
-        scale: A fixed prior scale. By default the evidence chooses one, and lets a few columns
-            stand out from it.
+        scale: A fixed prior scale. By default the marginal likelihood chooses one, and lets a few
+            columns stand out from it.
         bias: Add an intercept.
     """
 
@@ -90,7 +82,7 @@ class Affine(Leaf, Linear):
         value = inputs.project(self.columns, weight[:count])
         return value + weight[count] if self.settings["bias"] else value
 
-    def parts(self, view: View, scale: float) -> tuple[float, list[str]]:
+    def parts(self, view: View, scale: float) -> Sum:
         """The constant, and the slopes in order of size, with the slight ones summed up."""
         weights = view.values[self]["weight"]
         constant = float(weights[-1]) if self.settings["bias"] else 0.0
@@ -103,7 +95,7 @@ class Affine(Leaf, Linear):
                 adjusts = True
             elif feature.kind == "flag":
                 constant -= weight * feature.center
-                name = bracketed(feature.name)
+                name = bracketed(feature.symbol)
                 slopes.append((abs(weight) / 2, f"{number(scale * weight)} * {name}"))
             else:
                 name = bracketed(feature.offset_text(0))
@@ -114,14 +106,11 @@ class Affine(Leaf, Linear):
             kept = sum(size >= 0.1 * slopes[0][0] for size, _ in slopes[: self.MOST_SHOWN])
             if len(slopes) - kept > 1:
                 shown[kept:] = [f"({len(slopes) - kept} smaller slopes)"]
-        return scale * constant, shown + ["(propensity adjustment)"] * adjusts
-
-    def describe(self, view: View, scale: float) -> str:
-        constant, slopes = self.parts(view, scale)
-        return total([number(constant), *slopes])
+        shown += ["(propensity adjustment)"] * adjusts
+        return Sum(scale * constant, tuple(Part((text,)) for text in shown))
 
 
-class ShiftedCurve(Primitive):
+class ShiftedCurve(Readable):
     """A smooth function of the dose less its operand, so that a peak can move with the subject.
 
     It is flat beyond `low` and `high`, and zero on control rows.
@@ -151,7 +140,7 @@ class ShiftedCurve(Primitive):
     def reads_action(self) -> bool:
         return True
 
-    def describe(self, view: View, scale: float) -> str:
+    def parts(self, view: View, scale: float) -> Sum:
         doses = torch.linspace(self.settings["low"], self.settings["high"], 5, dtype=torch.float64)
         values, dose = (
             scale * view.values[self]["weight"].cpu() @ self.bumps(doses),
@@ -159,8 +148,9 @@ class ShiftedCurve(Primitive):
         )
         pairs = zip(doses.tolist(), values, strict=True)
         points = ", ".join(f"{dose.value_text(d)}: {number(value)}" for d, value in pairs)
-        shifts = [operand.describe(view, -dose.scale) for operand in self.operands]
-        return f"curve({total([dose.name, *shifts])}; {points})"
+        shifts = [operand.expression(view, -dose.scale) for operand in self.operands]
+        argument = Sum.joined([Sum.of(dose.symbol), *shifts])
+        return Sum.of("curve(", argument, f"; {points})")
 
 
 class Curve(ShiftedCurve, Linear):

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from causal_ppl.frames.features import DOSE, TREATED, Names
 from causal_ppl.frames.log import Inputs
-from causal_ppl.models.primitive import Linear, Params, Prior, View, bracketed, number
+from causal_ppl.models.expressions import Part, Sum, bracketed, number
+from causal_ppl.models.primitive import Linear, Readable, View
+from causal_ppl.models.priors import Params, Prior
 
 LINE, RISE, FALL, ABOVE, BELOW = range(5)
 MIRROR = {LINE: LINE, RISE: FALL, FALL: RISE, ABOVE: BELOW, BELOW: ABOVE}
@@ -30,17 +32,17 @@ class Factor(NamedTuple):
         if self.is_test:
             return feature.test_text(self.knot, self.kind == ABOVE)
         if self.kind == FALL:
-            return f"max({feature.value_text(self.knot)} - {feature.name}, 0)"
+            return f"max({feature.value_text(self.knot)} - {feature.symbol}, 0)"
         offset = feature.offset_text(self.knot)
         return f"max({offset}, 0)" if self.kind == RISE else bracketed(offset)
 
 
-Term = tuple[Factor, ...]
+Rule = tuple[Factor, ...]
 IF_TREATED = Factor(TREATED, ABOVE, 0.5)
 IF_CONTROL = Factor(TREATED, BELOW, 0.5)
 
 
-def make_term(factors: Iterable[Factor]) -> Term:
+def make_rule(factors: Iterable[Factor]) -> Rule:
     """Factors in a fixed order, keeping only the tighter of two like tests on a column."""
     tests: dict[tuple[int, int], Factor] = {}
     others = []
@@ -53,15 +55,15 @@ def make_term(factors: Iterable[Factor]) -> Term:
     return tuple(sorted([*tests.values(), *others]))
 
 
-def is_effect(term: Term) -> bool:
-    return bool(term) and term[0].column < 0
+def is_effect(rule: Rule) -> bool:
+    return bool(rule) and rule[0].column < 0
 
 
-def term_text(term: Term, names: Names, weight: float | None = None) -> str:
+def rule_text(rule: Rule, names: Names, weight: float | None = None) -> str:
     """`if age > 54 and smoker: 2.1 * max(dose - 3, 0)`; without a weight, the shape alone."""
-    ordered = sorted(term, key=lambda factor: (factor.column >= 0, abs(factor.column)))
+    ordered = sorted(rule, key=lambda factor: (factor.column >= 0, abs(factor.column)))
     names_option = any(
-        f.column < DOSE and f.kind == ABOVE and names[f.column].center == 0 for f in term
+        f.column < DOSE and f.kind == ABOVE and names[f.column].center == 0 for f in rule
     )
     tests = [f.text(names) for f in ordered if f.is_test and not (f == IF_TREATED and names_option)]
     slopes = [factor for factor in ordered if not factor.is_test]
@@ -75,10 +77,10 @@ def term_text(term: Term, names: Names, weight: float | None = None) -> str:
 
 
 class _Products:
-    """The products of each term's factors on one table, evaluating a shared factor once."""
+    """The products of each rule's factors on one table, evaluating a shared factor once."""
 
-    def __init__(self, terms: Sequence[Sequence[Factor]]) -> None:
-        factors = sorted({factor for term in terms for factor in term}, key=lambda f: (f.kind, f))
+    def __init__(self, rules: Sequence[Sequence[Factor]]) -> None:
+        factors = sorted({factor for rule in rules for factor in rule}, key=lambda f: (f.kind, f))
         place = {factor: position for position, factor in enumerate(factors)}
         self.used = sorted({f.column if f.column >= 0 else -1 - f.column for f in factors})
         among_used = {column: position for position, column in enumerate(self.used)}
@@ -87,10 +89,10 @@ class _Products:
         )
         self.knots = torch.tensor([factor.knot for factor in factors], dtype=torch.float64)
         self.counts = [sum(factor.kind == kind for factor in factors) for kind in range(5)]
-        depth = max(map(len, terms), default=0)
-        padded = [[place[f] for f in term] + [len(factors)] * (depth - len(term)) for term in terms]
+        depth = max(map(len, rules), default=0)
+        padded = [[place[f] for f in rule] + [len(factors)] * (depth - len(rule)) for rule in rules]
         self.slots = torch.tensor(padded, dtype=torch.long).T.contiguous()
-        self.size = len(terms)
+        self.size = len(rules)
 
     def __call__(self, table: Tensor) -> Tensor:
         shape = table.shape[:-1]
@@ -117,19 +119,19 @@ class _Products:
         return product.reshape(self.size, *shape)
 
 
-class Terms(Linear):
-    """A weighted sum of terms, each a product of factors. Their cost is set by the search."""
+class Rules(Readable, Linear):
+    """A weighted sum of rules, each a product of factors. Their cost is set by the search."""
 
     cost = 0.0
 
-    def __init__(self, *, terms: Sequence[Term], scale: float = 0.5) -> None:
-        super().__init__(terms=tuple(terms), scale=scale)
-        self.terms: tuple[Term, ...] = self.settings["terms"]
-        self.on_subject = _Products([[f for f in term if f.column >= 0] for term in terms])
-        self.on_action = _Products([[f for f in term if f.column < 0] for term in terms])
+    def __init__(self, *, rules: Sequence[Rule], scale: float = 0.5) -> None:
+        super().__init__(rules=tuple(rules), scale=scale)
+        self.rules: tuple[Rule, ...] = self.settings["rules"]
+        self.on_subject = _Products([[f for f in rule if f.column >= 0] for rule in rules])
+        self.on_action = _Products([[f for f in rule if f.column < 0] for rule in rules])
 
     def priors(self) -> dict[str, Prior]:
-        return {"weight": Prior((len(self.terms),), self.settings["scale"])}
+        return {"weight": Prior((len(self.rules),), self.settings["scale"])}
 
     def features(self, inputs: Inputs) -> Tensor:
         subject = self.on_subject(inputs.x)
@@ -138,7 +140,7 @@ class Terms(Linear):
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         if inputs.x.shape[:-1] == inputs.action.shape[:-1] or not self.reads_action:
             return super().compute(params, inputs)
-        # Subjects crossed with actions: one matrix product instead of a table per term.
+        # Subjects crossed with actions: one matrix product instead of a table per rule.
         acted = self.on_action(inputs.action).movedim(0, -1) * params["weight"]
         return torch.einsum("k...,...k->...", self.on_subject(inputs.x), acted)
 
@@ -146,14 +148,12 @@ class Terms(Linear):
     def reads_action(self) -> bool:
         return bool(self.on_action.used)
 
-    def lines(self, view: View, scale: float) -> list[str]:
-        """A line per term. With the treated arm assumed, each term's part in the effect."""
-        lines = []
-        for term, weight in zip(self.terms, view.values[self]["weight"].tolist(), strict=True):
-            sign = -1 if view.treated and IF_CONTROL in term else 1
-            shown = tuple(f for f in term if not (view.treated and f.column == TREATED))
-            lines.append(term_text(shown, view.names, sign * scale * weight))
-        return lines
-
-    def describe(self, view: View, scale: float) -> str:
-        return " + ".join(f"({line})" for line in self.lines(view, scale))
+    def parts(self, view: View, scale: float) -> Sum:
+        """With an arm assumed, the rules that apply to it."""
+        parts, other_arm = [], {True: IF_CONTROL, False: IF_TREATED, None: None}[view.treated]
+        for rule, weight in zip(self.rules, view.values[self]["weight"].tolist(), strict=True):
+            if other_arm not in rule:
+                shown = tuple(f for f in rule if view.treated is None or f.column != TREATED)
+                text = rule_text(shown, view.names, scale * weight)
+                parts.append(Part((text,), conditional=any(f.is_test for f in shown)))
+        return Sum(0.0, tuple(parts))

@@ -1,189 +1,208 @@
 """Diagnostics, the ArviZ export and the report of a fitted CTPM."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import torch
 
-from causal_ppl.base import Rows
 from causal_ppl.diagnostics import arviz_export
 from causal_ppl.diagnostics.contrasts import Contrast
-from causal_ppl.inference.estimation.estimates import Draws, Estimate
-from causal_ppl.inference.estimation.nuisance import Nuisance, cross_fit
+from causal_ppl.frames.rows import Rows
+from causal_ppl.inference.estimation.estimates import (
+    Estimate,
+    Estimates,
+)
 from causal_ppl.inference.policy.allocation import Limits
-from causal_ppl.inference.policy.evaluation import Assignment
-from causal_ppl.queries.decisions import Decisions, limits_key, plan_for
-from causal_ppl.reporting import recommendations
-from causal_ppl.reporting.pages import Report
+from causal_ppl.queries import checks, decisions
+from causal_ppl.queries.decisions import (
+    PolicyAnalysis,
+    Trial,
+    decision_of,
+    limits_key,
+    needed_share,
+)
+from causal_ppl.reporting import pages, recommendations
 from causal_ppl.reporting.report import policy_report
 
 if TYPE_CHECKING:
     from xarray import DataTree
 
 
-class PolicyChecks(Decisions):
-    """How far the plans and values of a fitted `CTPM` can be trusted."""
+def subject_contrasts(analysis: PolicyAnalysis, data: Any) -> tuple[Rows, list[Contrast]]:
+    """Held-out rows, and each one's gain from its learned action."""
+    trial = Trial.of(analysis, data)
+    gradient = trial.policy.decision.usual_gradient
+    return trial.rows, [Contrast.planned(trial.evaluator, trial.plan().for_everyone, gradient)]
 
-    def _share(self, share: float | None, budget: Any) -> float | None:
-        """The share for a summary: the caller's, or a default if the objective needs a limit."""
-        return self._default_share if share is None and not budget else share
 
-    def _cross_fitted(self) -> Nuisance:
-        """The logging policy alone, for overlap and balance: values come from the held-out rows."""
-        fitted, log = self._fitted, self._rows(None).log
-        learner, blind = replace(fitted.learner, families=()), replace(log, y=log.y[:, :0])
-        with self._working("cross-fitting") as bar:
-            crossed = cross_fit(blind, learner, None, fitted.seed + 1, self.n_jobs, bar)
-        return replace(crossed, log=log)
+def heterogeneity(
+    analysis: PolicyAnalysis,
+    data: Any = None,
+    *,
+    covariates: Sequence[Hashable] | None = None,
+    prob: float = 0.95,
+) -> pd.DataFrame:
+    """Whether the gain from the learned action differs between subjects as predicted.
 
-    def _subject_contrasts(self, data: Any) -> tuple[Rows, list[Contrast]]:
-        rows, strategy, evaluator = self._trial(data)
-        plan = plan_for(strategy, rows.log, Limits.unlimited(strategy.decider))
-        everyone = plan.treating(plan.priority.isfinite())
-        return rows, [Contrast.planned(evaluator, everyone, strategy.decider.usual_worth)]
+    The gain is `recommend`'s `score`, the ranking is the policy's, and the rows are those of
+    `evaluate`. Arguments and result are as for `NESTER.heterogeneity`.
+    """
+    return checks.heterogeneity_table(
+        analysis, data, covariates, prob, (), lambda: subject_contrasts(analysis, data)[1]
+    )
 
-    def heterogeneity(
-        self, data: Any = None, *, covariates: Sequence[Hashable] | None = None, prob: float = 0.95
-    ) -> pd.DataFrame:
-        """Whether the gain from the learned action differs between subjects as predicted.
 
-        The gain is `recommend`'s `score`, the ranking is the policy's, and the rows are those of
-        `evaluate`. Arguments and result are as for `NESTER.heterogeneity`.
-        """
-        return self._heterogeneity(
-            data, covariates, prob, (), lambda: self._subject_contrasts(data)[1]
-        )
+def sensitivity(
+    analysis: PolicyAnalysis,
+    data: Any = None,
+    *,
+    benchmark: Any = None,
+    cf_y: float = 0.03,
+    cf_d: float = 0.03,
+    share: float | None = None,
+    budget: Mapping[Hashable, float] | None = None,
+    prob: float = 0.95,
+) -> pd.DataFrame:
+    """How far a confounder that was not measured could move the learned plan's objective.
 
-    def sensitivity(
-        self,
-        data: Any = None,
-        *,
-        benchmark: Any = None,
-        cf_y: float = 0.03,
-        cf_d: float = 0.03,
-        share: float | None = None,
-        budget: Mapping[Hashable, float] | None = None,
-        prob: float = 0.95,
-    ) -> pd.DataFrame:
-        """How far a confounder that was not measured could move the learned plan's objective.
+    `data`, `share` and `budget` are as for `evaluate`; an objective that needs a limit gets a
+    share of 0.2 by default. The rest is as for `NESTER.sensitivity`.
+    """
+    share, decision = needed_share(analysis, share, budget), decision_of(analysis)
+    limits = Limits.of(decision, share, budget)
 
-        `data`, `share` and `budget` are as for `evaluate`; an objective that needs a limit gets a
-        share of 0.2 by default. The rest is as for `NESTER.sensitivity`.
-        """
-        share = self._share(share, budget)
-        limits = Limits.of(self._strategy.decider, share, budget)
+    def bounded() -> list[tuple[Contrast, Estimate]]:
+        trial = Trial.of(analysis, data)
+        plan = trial.plan(limits)
+        value = trial.evaluator.value(trial.chances(plan))
+        objective = trial.evaluator.objective(value.effects)
+        gradient = decision.goal.gradient(torch.tensor([effect.value for effect in value.effects]))
+        contrast = Contrast.planned(trial.evaluator, plan, gradient)
+        return [(contrast, objective if value.supported else objective.unbounded())]
 
-        def effects() -> list[tuple[Contrast, Estimate]]:
-            rows, strategy, evaluator = self._trial(data)
-            plan = plan_for(strategy, rows.log, limits.scaled(len(rows.log) / rows.offered))
-            value = evaluator.value(Assignment.of(plan))
-            totals = torch.tensor([total.value for total in value.totals])
-            objective = evaluator.objective(value.totals)
-            contrast = Contrast.planned(evaluator, plan, self._goal.direction(totals))
-            return [(contrast, objective if value.supported else objective.unbounded())]
+    key = limits_key(share, budget)
+    return checks.sensitivity_table(analysis, data, benchmark, (cf_y, cf_d), prob, key, bounded)
 
-        key = limits_key(share, budget)
-        return self._sensitivity(data, benchmark, (cf_y, cf_d), prob, key, effects)
 
-    def _dose_shares(self, data: Any = None, share: Any = None, budget: Any = None) -> pd.DataFrame:
-        doses, share = self._doses(), self._share(share, budget)
-        limits = Limits.of(self._strategy.decider, share, budget)
+def dose_shares(
+    analysis: PolicyAnalysis, data: Any = None, share: Any = None, budget: Any = None
+) -> pd.DataFrame:
+    doses, share = decisions.doses_of(analysis), needed_share(analysis, share, budget)
+    limits = Limits.of(decision_of(analysis), share, budget)
 
-        def compute() -> pd.DataFrame:
-            log = self._rows(data).log
-            return recommendations.dose_shares(log, plan_for(self._strategy, log, limits), doses)
+    def compute() -> pd.DataFrame:
+        rows = analysis.rows(data)
+        plan = analysis.fitted.policy.plan(rows.log, limits.scaled(len(rows.log) / rows.offered))
+        return recommendations.dose_shares(rows.log, plan, doses)
 
-        return self._summary(data, ("dose_shares", *limits_key(share, budget)), compute)
+    return analysis.summary(data, ("dose_shares", *limits_key(share, budget)), compute)
 
-    def _dose_gains(self, data: Any = None) -> Draws:
-        def compute() -> Draws:
-            return recommendations.dose_gains(self._subject_contrasts(data)[1][0], self._doses())
 
-        return self._summary(data, ("dose_gains",), compute)
+def dose_gains(analysis: PolicyAnalysis, data: Any = None) -> Estimates:
+    def compute() -> Estimates:
+        contrast = subject_contrasts(analysis, data)[1][0]
+        return recommendations.dose_gains(contrast, decisions.doses_of(analysis))
 
-    def to_arviz(
-        self,
-        data: Any = None,
-        *,
-        share: float | None = None,
-        budget: Mapping[Hashable, float] | None = None,
-        draws: int = 1_000,
-    ) -> "DataTree":
-        """Bayesian-bootstrap draws of `evaluate`, as `value` by `policy` and `quantity`.
+    return analysis.summary(data, ("dose_gains",), compute)
 
-        A policy has no likelihood, so there is a posterior group only. A value with no finite
-        interval has NaN draws. `data`, `share` and `budget` are as for `sensitivity`.
-        """
-        arviz_export.check_size(draws)
-        value = self._evaluate(data, self._share(share, budget), budget)
-        export = arviz_export.Export(1, draws, np.random.default_rng(self._fitted.seed))
-        export.add_estimates("value", value, "policy", "quantity")
-        return export.tree(inference="bootstrap")
 
-    def report(
-        self,
-        data: Any = None,
-        *,
-        share: float | None = None,
-        budget: Mapping[Hashable, float] | None = None,
-        prob: float = 0.95,
-    ) -> Report:
-        """The plan's value in sentences, then the evidence. It displays, and has `save(path)`.
+def to_arviz(
+    analysis: PolicyAnalysis,
+    data: Any = None,
+    *,
+    share: float | None = None,
+    budget: Mapping[Hashable, float] | None = None,
+    draws: int = 1_000,
+) -> "DataTree":
+    """Bayesian-bootstrap draws of `evaluate`, as `value` by `policy` and `quantity`.
 
-        `data`, `share` and `budget` are as for `sensitivity`.
-        """
-        share, doses = self._share(share, budget), None
-        value = self.evaluate(data, share=share, budget=budget, prob=prob)
-        if self._schema.actions.doses is not None:
-            doses = self._dose_shares(data, share, budget), self._dose_gains(data).table(prob)
-        ranks = not self._strategy.decider.forecaster.treats_everyone
-        limits = [f"a share of {share:g}"] if share is not None else []
-        limits += [
-            f"a budget of {amount:,.10g} on {name}" for name, amount in (budget or {}).items()
-        ]
-        return policy_report(
-            value,
-            self.curves(data, prob=prob) if ranks else None,
-            doses,
-            self._goal,
-            self._baseline_name,
-            limits,
-            self._checks(data, prob, share=share, budget=budget),
-        )
+    A policy has no likelihood, so there is a posterior group only. A value with no finite
+    interval has NaN draws. `data`, `share` and `budget` are as for `sensitivity`.
+    """
+    arviz_export.check_size(draws)
+    value = decisions.plan_values(analysis, data, needed_share(analysis, share, budget), budget)
+    export = arviz_export.Export(1, draws, np.random.default_rng(analysis.fitted.seed))
+    export.add_estimates("value", value, "policy", "quantity")
+    return export.tree(inference="bootstrap")
 
-    @property
-    def _baseline_name(self) -> str:
-        if self._schema.actions.arms is not None:
-            return "treating nobody"
-        roles = self._schema.roles
-        return "the logged policy" if roles.control is None else f"{roles.dose} = {roles.control}"
 
-    def _choices(self) -> dict[str, object]:
-        goal, actions, decider = self._goal, self._schema.actions, self._strategy.decider
-        choices = super()._choices()
-        if actions.candidate is not None:
-            choices["Candidates"] = f"{actions.candidate}: {len(actions.labels):,}"
-        families = zip(goal.outcomes, self._fitted.models.outcomes, strict=True)
-        return choices | {
-            "Objective": f"{'maximise' if goal.sign > 0 else 'minimise'} {goal.objective!r}",
-            "Baseline": self._baseline_name,
-            "Outcomes": ", ".join(f"{name} ({model.family.name})" for name, model in families),
-            "Estimator": "doubly robust" if decider.reads_gains else "inverse-propensity weighted",
-            "Policy": (
-                "the learned factors"
-                if decider.learned
-                else "the outcome models' gains; held-out rows did not back the learned factors"
-            ),
-        }
+def report(
+    analysis: PolicyAnalysis,
+    data: Any = None,
+    *,
+    share: float | None = None,
+    budget: Mapping[Hashable, float] | None = None,
+    prob: float = 0.95,
+) -> pages.Report:
+    """The plan's value in sentences, then the evidence. It displays, and has `save(path)`.
 
-    def _store_summaries(self) -> None:
-        self._evaluate(share=self._default_share)
-        if not self._strategy.decider.forecaster.treats_everyone:
-            self._curves()
-        if self._schema.actions.doses is not None:
-            self._dose_shares()
-            self._dose_gains()
-        super()._store_summaries()
+    `data`, `share` and `budget` are as for `sensitivity`.
+    """
+    share, decision, doses = needed_share(analysis, share, budget), decision_of(analysis), None
+    value = decisions.evaluate(analysis, data, share=share, budget=budget, prob=prob)
+    if analysis.schema.actions.doses is not None:
+        doses = dose_shares(analysis, data, share, budget), dose_gains(analysis, data).table(prob)
+    limits = [f"a share of {share:g}"] if share is not None else []
+    limits += [f"a budget of {amount:,.10g} on {name}" for name, amount in (budget or {}).items()]
+    tests = heterogeneity, partial(sensitivity, share=share, budget=budget)
+    return policy_report(
+        value,
+        None
+        if decision.value_model.treats_everyone
+        else decisions.curves(analysis, data, prob=prob),
+        doses,
+        decision.goal,
+        _baseline_name(analysis),
+        limits,
+        checks.gather(analysis, data, prob, tests, _choices(analysis)),
+    )
+
+
+def _baseline_name(analysis: PolicyAnalysis) -> str:
+    if analysis.schema.actions.arms is not None:
+        return "treating nobody"
+    roles = analysis.schema.roles
+    return "the logged policy" if roles.control is None else f"{roles.dose} = {roles.control}"
+
+
+def _choices(analysis: PolicyAnalysis) -> dict[str, object]:
+    decision, actions, choices = (
+        decision_of(analysis),
+        analysis.schema.actions,
+        checks.choices(analysis),
+    )
+    if actions.candidate is not None:
+        choices["Candidates"] = f"{actions.candidate}: {len(actions.labels):,}"
+    goal = decision.goal
+    families = zip(goal.outcomes, analysis.fitted.models.outcomes, strict=True)
+    return choices | {
+        "Objective": f"{'maximise' if goal.sign > 0 else 'minimise'} {goal.objective!r}",
+        "Baseline": _baseline_name(analysis),
+        "Outcomes": ", ".join(f"{name} ({model.family.name})" for name, model in families),
+        "Estimator": "doubly robust" if decision.reads_gains else "inverse-propensity weighted",
+        "Policy": (
+            "the learned factors"
+            if decision.learned
+            else "the outcome models' gains; held-out rows did not back the learned factors"
+        ),
+    }
+
+
+def card(analysis: PolicyAnalysis, title: str) -> str:
+    return pages.card(title, _choices(analysis), analysis.fitted.notes, "")
+
+
+def store_summaries(analysis: PolicyAnalysis) -> None:
+    own: list[Callable] = [
+        partial(decisions.plan_values, share=needed_share(analysis)),
+        heterogeneity,
+        sensitivity,
+    ]
+    if not decision_of(analysis).value_model.treats_everyone:
+        own.append(decisions.curves)
+    if analysis.schema.actions.doses is not None:
+        own += [dose_shares, dose_gains]
+    checks.store_summaries(analysis, *own)

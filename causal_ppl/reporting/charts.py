@@ -47,7 +47,8 @@ def _key(name: object) -> str:
 
 def _each(table: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]:
     """A colour, a legend entry and the rows of each value of the first index level."""
-    groups = table.groupby(level=0, sort=False)
+    # pandas would take a level that is named 0 for the first.
+    groups = table.rename_axis([None] * table.index.nlevels).groupby(level=0, sort=False)
     for place, (name, rows) in enumerate(groups):
         telling = groups.ngroups > 1 or " vs " in str(name)
         yield f"C{place}", _key(name) * telling, rows.droplevel(0)

@@ -6,6 +6,9 @@ from typing import Any
 
 import pandas as pd
 
+from causal_ppl.diagnostics.assignment import MAX_UNSUPPORTED
+from causal_ppl.inference.assignment.overlap import POOR_OVERLAP
+
 FRAGILE = 0.03  # a robustness value below this is small, whatever the benchmarks say
 UNRELIABLE_K = 0.7
 MOST_LISTED = 4
@@ -21,6 +24,14 @@ def figure(value: float) -> str:
     if math.isnan(value):
         return "–"
     return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value + 0.0:.3g}"
+
+
+def percent(share: float) -> str:
+    """Whole percents, unless rounding would pass some for none, or most for all."""
+    text = f"{share:.0%}"
+    if text == "0%" and share > 0:
+        return "under 1%"
+    return "over 99%" if text == "100%" and share < 1 - 1e-9 else text
 
 
 def label(value: Any) -> str:
@@ -65,15 +76,15 @@ def policy_value(table: pd.DataFrame, sign: float, baseline: str, prob: float) -
     objective = table.xs("objective", level="quantity")
     learned, share = objective.loc["learned"], table.xs("share", level="quantity").estimate
     if share["learned"] == 0:
-        yield "The learned policy treats nobody: it finds no subject worth treating."
+        yield "The learned policy treats nobody: no subject is worth treating, or fits the limits."
         return
     verdict = {1: "", -1: " That is a loss.", 0: " That is not a clear gain."}
     yield (
-        f"On held-out rows, the learned policy treats {share['learned']:.0%} of subjects, and its "
-        f"objective is {figure(learned.estimate)} against {baseline} ({_interval(learned, prob)})."
-        + verdict[int(sign) * _direction(learned)]
+        f"On held-out rows, the learned policy treats {percent(share['learned'])} of subjects, and "
+        f"its objective is {figure(learned.estimate)} against {baseline} "
+        f"({_interval(learned, prob)})." + verdict[int(sign) * _direction(learned)]
     )
-    verbs = {1: "beats", -1: "does worse than", 0: "cannot be told from"}
+    verbs = {1: "beats", -1: "does worse than", 0: "is not significantly different from"}
     for name, rival in _RIVALS.items():
         gap = objective.loc[f"learned - {name}"]
         if gap.estimate != 0:
@@ -82,7 +93,7 @@ def policy_value(table: pd.DataFrame, sign: float, baseline: str, prob: float) -
                 f"{figure(gap.estimate)} ({_interval(gap, prob)})."
             )
         elif name == "best_constant":
-            yield "It gives everyone the same action."
+            yield "It is the same as giving one action to all whom it treats."
 
 
 def variation(heterogeneity: pd.DataFrame, subject: str, prob: float) -> str:
@@ -112,13 +123,16 @@ def variation(heterogeneity: pd.DataFrame, subject: str, prob: float) -> str:
 
 def poor_overlap(overlap: pd.DataFrame) -> Iterator[str]:
     flagged = overlap[overlap.flagged]
-    if len(flagged):
-        actions = _listed(f"{column} = {label(action)}" for column, action in flagged.index)
-        yield (
-            f"Overlap is poor for {actions}: up to {flagged.unsupported.max():.0%} of subjects "
-            f"almost never get such an action, and as few as {flagged.ess.min():,.0f} effective "
-            "rows stand for one. Results there lean on the outcome model."
-        )
+    if flagged.empty:
+        return
+    actions = _listed(f"{column} = {label(action)}" for column, action in flagged.index)
+    causes = [f"as few as {flagged.ess.min():,.0f} effective rows stand for such an action"]
+    if (unsupported := flagged.unsupported.max()) > MAX_UNSUPPORTED:
+        causes.append(f"up to {percent(unsupported)} of subjects almost never get one")
+    yield (
+        f"{POOR_OVERLAP} for {actions}: {', and '.join(causes)}. Results there lean on the outcome "
+        "model."
+    )
 
 
 def imbalance(balance: pd.DataFrame) -> Iterator[str]:

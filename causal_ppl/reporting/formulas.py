@@ -2,23 +2,21 @@
 
 import html
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import pandas as pd
 from torch import Tensor
 
-from causal_ppl.frames.features import TREATED, Names
+from causal_ppl.frames.features import Names, quoted
 from causal_ppl.inference.ensemble.mixture import Mixture
 from causal_ppl.inference.ensemble.pooling import member_program
 from causal_ppl.inference.search.scoring import shape_of
+from causal_ppl.models.expressions import Part, Sum, number
 from causal_ppl.models.families import Family
-from causal_ppl.models.operators import Add, IfThenElse, Multiply
-from causal_ppl.models.primitive import Primitive, View, number, total
+from causal_ppl.models.primitive import Primitive, View
 from causal_ppl.models.program import Program
-from causal_ppl.models.readable import Affine, Constant, Treated
-from causal_ppl.models.rules import Term, Terms, term_text
+from causal_ppl.models.rules import Rule, Rules, rule_text
 
 
 class Text(str):
@@ -31,41 +29,24 @@ class Text(str):
         return f"<pre>{html.escape(self)}</pre>"
 
 
-def _split(node: Primitive, view: View, scale: float) -> tuple[float, list[str]]:
-    """`scale` times a node, as a constant and a list of lines to add to it."""
-    gated = isinstance(node, Multiply | IfThenElse) and isinstance(node.operands[0], Treated)
-    if isinstance(node, Constant):
-        return scale * float(view.values[node]["weight"]), []
-    if isinstance(node, Affine):
-        return node.parts(view, scale)
-    if isinstance(node, Terms):
-        return 0.0, node.lines(view, scale)
-    if isinstance(node, Add):
-        return _summed(node.operands, view, scale)
-    if isinstance(node, Multiply) and isinstance(node.operands[0], Constant):
-        return _split(node.operands[1], view, _split(node.operands[0], view, scale)[0])
-    if gated and view.treated is not None:
-        return _summed(node.operands[1:2] if view.treated else node.operands[2:], view, scale)
-    if gated:
-        tests = (view.names[TREATED].name, view.names[TREATED].negation)
-        arms = zip(tests, node.operands[1:], strict=False)
-        return 0.0, [f"if {test}: {arm.describe(view, scale)}" for test, arm in arms]
-    return 0.0, [node.describe(view, scale)]
-
-
-def _summed(nodes: Sequence[Primitive], view: View, scale: float) -> tuple[float, list[str]]:
-    parts = [_split(node, view, scale) for node in nodes]
-    return sum(constant for constant, _ in parts), [line for _, lines in parts for line in lines]
-
-
-def program_lines(program: Program, mean: Tensor, family: Family, names: Names) -> list[str]:
-    """The parts whose sum is the program: the constant, the baseline's, then the effect's."""
-    ordered = sorted(program.addends, key=lambda node: node.reads_action)
-    constant, lines = _summed(ordered, View(program.unpack(mean), names), family.scale)
-    constant += family.center
+def sides(program: Program, mean: Tensor, family: Family, names: Names) -> tuple[list[Part], Sum]:
+    """The constant and the other parts that ignore the treatment, and the sum of the rest."""
+    view = View(program.unpack(mean), names)
+    baseline, effect = (
+        Sum.joined(
+            [n.expression(view, family.scale) for n in program.addends if n.reads_action == acts]
+        )
+        for acts in (False, True)
+    )
+    constant = family.center + baseline.constant + effect.constant
     # A large offset needs more digits, to be as exact as the other parts.
     first = number(constant) if abs(constant) < 10 * family.scale else f"{constant:.12g}"
-    return [first, *lines]
+    return [Part((first,)), *baseline.parts], Sum(0.0, effect.parts)
+
+
+def _whole(program: Program, mean: Tensor, family: Family, names: Names) -> Sum:
+    baseline, effect = sides(program, mean, family, names)
+    return Sum(0.0, (*baseline, *effect.parts))
 
 
 def _stacked(title: str, lines: list[str]) -> Text:
@@ -93,14 +74,16 @@ class Formula:
 
     @property
     def lines(self) -> list[str]:
-        return program_lines(self.program, self.mixture.best.mean, self.mixture.family, self.names)
+        whole = _whole(self.program, self.mixture.best.mean, self.mixture.family, self.names)
+        return [*map(str, whole.parts)]
 
-    def _title(self, text: str) -> str:
-        link = self.mixture.family.link
-        return f"{text}{link}({self.outcome})" if link else f"{text}{self.outcome}"
+    @property
+    def title(self) -> str:
+        link, outcome = self.mixture.family.link, quoted(self.outcome)
+        return f"{link}({outcome})" if link else outcome
 
     def __repr__(self) -> str:
-        return str(_stacked(self._title(""), self.lines))
+        return str(_stacked(self.title, self.lines))
 
     def _repr_html_(self) -> str:
         return Text(self)._repr_html_()
@@ -108,50 +91,48 @@ class Formula:
     @property
     def effect_lines(self) -> list[str]:
         values, scale = self.program.unpack(self.mixture.best.mean), self.mixture.family.scale
-        nodes = [node for node in self.program.addends if node.reads_action]
-        constant, lines = _summed(nodes, View(values, self.names, self.two_arms or None), scale)
-        for node in nodes if self.two_arms else []:
-            if isinstance(node, Terms):
-                continue
-            less, others = _split(node, View(values, self.names, treated=False), -scale)
-            same = [line.lstrip("-") for line in others] == [
-                line.lstrip("-") for line in _split(node, View(values, self.names, True), scale)[1]
-            ]
-            # A network that reads the arm prints alike under both.
-            lines += [f"{line} if untreated" if same else line for line in others]
-            constant += less
-        return [number(constant)] * bool(constant or not lines) + lines
+        root = self.program.effect.root
+        if not self.two_arms:
+            return [*map(str, root.expression(View(values, self.names), scale).addends)]
+        treated, untreated = (View(values, self.names, arm) for arm in (True, False))
+        given, less = root.expression(treated, scale), root.expression(untreated, -scale)
+        # A network that reads the arm prints alike under both.
+        alike = root.expression(treated, -scale).parts
+        marked = (Part((*p.pieces, " if untreated")) if p in alike else p for p in less.parts)
+        return [*map(str, Sum.joined([given, Sum(less.constant, tuple(marked))]).addends)]
 
     @property
     def effect(self) -> Text:
         """The effect's own formula: with two arms, treated minus control."""
-        return _stacked(self._title("effect on "), self.effect_lines)
+        return _stacked(f"effect on {self.title}", self.effect_lines)
 
     @cached_property
     def stability(self) -> pd.DataFrame:
         """For each part, the weight of the averaged programs that have it.
 
-        Terms count as the same when they do the same to the same columns, whatever the knots.
+        Rules count as the same when they do the same to the same columns, whatever the knots.
         """
         mixture, rows = self.mixture, []
         view = View(self.program.unpack(mixture.best.mean), self.names)
-        kinds = [{_kind(node) for node in fit.program.skeleton.addends} for fit in mixture.fits]
+        kinds = [{_kind(node) for node in fit.program.base_model.addends} for fit in mixture.fits]
         shares: dict[tuple, float] = defaultdict(float)
         for member in mixture.members:
-            terms = mixture.fits[member.fit].program.terms
-            for key in kinds[member.fit] | {_outline(terms[i]) for i in member.terms}:
+            rules = mixture.fits[member.fit].program.rules
+            for key in kinds[member.fit] | {_outline(rules[i]) for i in member.rules}:
                 shares[key] += member.weight
         for node in self.program.addends:
-            parts = [(total(_split(node, view, mixture.family.scale)[1]), _kind(node))]
-            if isinstance(node, Terms):
-                parts = [(term_text(term, self.names), _outline(term)) for term in node.terms]
+            parts = [
+                (str(Sum(0.0, node.expression(view, mixture.family.scale).parts)), _kind(node))
+            ]
+            if isinstance(node, Rules):
+                parts = [(rule_text(rule, self.names), _outline(rule)) for rule in node.rules]
             part = "effect" if node.reads_action else "baseline"
             rows += [(text, part, round(shares[key], 6)) for text, key in parts if text != "0"]
         return pd.DataFrame(rows, columns=["term", "part", "stability"]).set_index("term")
 
 
-def _outline(term: Term) -> tuple:
-    return tuple(sorted({(factor.column, factor.is_test) for factor in term}))
+def _outline(rule: Rule) -> tuple:
+    return tuple(sorted({(factor.column, factor.is_test) for factor in rule}))
 
 
 def _kind(node: Primitive) -> tuple:
@@ -162,9 +143,6 @@ def programs_table(mixture: Mixture, names: Names) -> pd.DataFrame:
     """The averaged programs, the best one first and the rest by score."""
     rows = []
     for member in mixture.members:
-        lines = program_lines(
-            *member_program(mixture.fits[member.fit], member), mixture.family, names
-        )
-        text = total([f"({line})" if line.startswith("if ") else line for line in lines])
+        text = str(_whole(*member_program(mixture.fits[member.fit], member), mixture.family, names))
         rows.append((text, member.loss, member.cost, member.weight))
     return pd.DataFrame(rows, columns=["program", "loss", "structural_cost", "weight"])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from causal_ppl.diagnostics.contrasts import Unavailable
+from causal_ppl.inference.assignment.overlap import POOR_OVERLAP
 from causal_ppl.inference.policy.curves import Curves
 from causal_ppl.models.objective import Goal
 from causal_ppl.reporting import charts, findings
@@ -31,9 +32,9 @@ class Checks:
     prob: float
 
     def report(
-        self, title: str, subject: str, found: list[str], doubts: list[str], first: list[Section]
+        self, title: str, subject: str, found: list[str], cautions: list[str], first: list[Section]
     ) -> Report:
-        """Add the checks to an estimator's own findings, doubts and sections."""
+        """Add the checks to an estimator's own findings, cautions and sections."""
         if isinstance(self.heterogeneity, pd.DataFrame):
             found = [*found, findings.variation(self.heterogeneity, subject, self.prob)]
         threats, assurances = self._verdicts()
@@ -43,18 +44,21 @@ class Checks:
             self._assignment(),
             self._confounding(subject),
         ]
-        threats += [*doubts, *self.notes]
+        threats += [*cautions, *self.notes]
         return Report(title, found, threats, assurances, sections, self.choices)
 
     def _verdicts(self) -> tuple[list[str], list[str]]:
-        threats, assurances = [], []
-        for doubts, otherwise in (
-            ([*findings.poor_overlap(self.overlap)], "Similar subjects got every action."),
-            ([*findings.imbalance(self.balance)], "Weighting leaves no clear imbalance."),
-        ):
-            threats += doubts
-            assurances += [] if doubts else [otherwise]
-        if self.propensities_known:
+        overlap, balance = (
+            [*findings.poor_overlap(self.overlap)],
+            [*findings.imbalance(self.balance)],
+        )
+        threats, assurances = overlap + balance, []
+        # The fit's own warning rests on other propensities than the table, and on a lower bar.
+        if not overlap and not any(note.startswith(POOR_OVERLAP) for note in self.notes):
+            assurances.append("Similar subjects got every action.")
+        if not balance:
+            assurances.append("Weighting leaves no clear imbalance.")
+        if self.propensities_known and not balance:
             assurances.append(
                 "The chances of each action were given. If the log followed them, nothing is "
                 "confounded."
@@ -205,13 +209,15 @@ def policy_report(
         ]
         text = "The doses that the policy gives, and the mean gain if all subjects got one dose."
         sections.append(Section("How much to give", text, pictures))
-    doubts, within = [], f", within {' and '.join(limits)}" if limits else ""
+    cautions, within = [], f", within {' and '.join(limits)}" if limits else ""
     if not objective.supported["learned"]:
-        doubts.append("The log holds too few rows with the policy's actions to measure its value.")
+        cautions.append(
+            "The log holds too few rows with the policy's actions to measure its value."
+        )
     return checks.report(
         f"A policy to {'maximise' if goal.sign > 0 else 'minimise'} {goal.objective!r}{within}",
         "the gain",
         [*findings.policy_value(value, goal.sign, baseline, checks.prob)],
-        doubts,
+        cautions,
         sections,
     )

@@ -82,9 +82,11 @@ def test_many_rows_are_sampled_down(model):
 
 
 def test_clusters_are_left_out_whole():
-    clustered = cp.NESTER(**ROLES, outcome="y", cluster="shop", program=LINE).fit(trial())
-    density = clustered.to_arviz().log_likelihood.outcome
-    assert density.sizes["cluster"] == 20
+    data = trial().assign(shop=lambda table: table.shop.map("shop {}".format))
+    tree = cp.NESTER(**ROLES, outcome="y", cluster="shop", program=LINE).fit(data).to_arviz()
+    density, means = tree.log_likelihood.outcome, tree.observed_data.outcome.to_series()
+    assert means.to_dict() == pytest.approx(data.groupby("shop").y.mean().to_dict())
+    assert stats.kstest(azs.loo_pit(tree).outcome, "uniform").pvalue > 0.01
     assert float(density.mean()) / 20 == pytest.approx(-stats.norm(scale=10).entropy(), abs=0.12)
 
 
@@ -103,6 +105,11 @@ def test_nuts_exports_its_chains_and_agrees_with_laplace(monkeypatch):
         for how in ("nuts", "laplace")
     )
     assert sampled.sample_stats.diverging.shape == (nuts.CHAINS, 100)
+    assert not sampled.sample_stats.reached_max_treedepth.any()
+    assert float(azs.bfmi(sampled).energy.min()) > 0.5
+    # What the energy has beyond the potential is kinetic: a half for each of four parameters.
+    kinetic = sampled.sample_stats.energy + sampled.sample_stats.lp
+    assert float(kinetic.mean()) == pytest.approx(2, abs=0.3)
     assert float(azs.rhat(sampled, var_names="program_effect").program_effect.max()) < 1.1
     effects = [tree.posterior.program_effect for tree in (sampled, laplace)]
     assert float(effects[0].mean()) == pytest.approx(float(effects[1].mean()), abs=0.3)

@@ -8,6 +8,7 @@ from doubleml.utils import DMLDummyClassifier, DMLDummyRegressor
 from scipy.special import expit
 
 import causal_ppl as cp
+from causal_ppl.inference.estimation.estimands import MeanOutcome
 from causal_ppl.models import Add, Affine, Constant
 
 
@@ -33,10 +34,11 @@ def real():
 
 def peer(model: cp.NESTER, data: pd.DataFrame, score: str = "ATE") -> doubleml.DoubleMLIRM:
     """DoubleML on this model's cross-fitted predictions."""
-    nuisance = model._nuisance(model._rows(None))
+    rows = model._analysis.rows(None)
+    nuisance, data = model._analysis.nuisance(rows), data.iloc[rows.source]
     predictions = {
-        "ml_g0": nuisance.scores(0).model.numpy(),
-        "ml_g1": nuisance.scores(1).model.numpy(),
+        "ml_g0": MeanOutcome(0).score(nuisance).plug_in.numpy(),
+        "ml_g1": MeanOutcome(1).score(nuisance).plug_in.numpy(),
         "ml_m": nuisance.probability(1)[0].numpy()[:, None],
     }
     table = doubleml.DoubleMLData(data, "y", "t", list(model.covariates))
@@ -105,3 +107,16 @@ def test_covariates_can_be_benchmarked_together(real):
 def test_bad_arguments_are_refused(real, options, message):
     with pytest.raises(ValueError, match=message):
         real.sensitivity(**options)
+
+
+@pytest.mark.parametrize("form", ["dummies", "copy"])
+def test_columns_that_determine_each_other_are_benchmarked_together(form):
+    data = study(1.0, 1500)
+    data["seen"] = pd.cut(data.seen, [-9, -0.5, 0.5, 9], labels=[*"pqr"])
+    alone = fit(data, ["seen", "noise"]).sensitivity().cf_y.max()
+    columns = pd.get_dummies(data.seen)
+    if form == "copy":
+        columns = pd.DataFrame({"p": data.seen.cat.codes, "q": 2.5 * data.seen.cat.codes})
+    model = fit(data.join(columns), [*columns, "noise"])
+    assert model.sensitivity().cf_y.max() == pytest.approx(alone, rel=0.3)
+    assert model.sensitivity(benchmark="p").cf_y[1, "like p"] == pytest.approx(alone, rel=0.3)

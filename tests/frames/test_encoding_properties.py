@@ -40,8 +40,8 @@ CELLS = st.one_of(
 
 def encoded(values, later=None, dtype=None):
     frame = pd.Series(values, dtype=dtype).to_frame("column")
-    rules = Covariates.learn(frame, ["column"])
-    return rules.encode(frame if later is None else pd.Series(later).to_frame("column"))[0]
+    encoders = Covariates.learn(frame, ["column"])
+    return encoders.encode(frame if later is None else pd.Series(later).to_frame("column"))[0]
 
 
 @quick
@@ -55,7 +55,7 @@ def test_any_numbers_encode_centred_and_any_later_numbers_bounded(values, later)
 @quick
 @given(WHOLE, st.integers(-20, 20), st.integers(-(10**6), 10**6))
 def test_units_do_not_change_the_encoding(values, power, shift):
-    numbers = np.array(values, dtype=float)
+    numbers = np.array(values * 5, dtype=float)
     torch.testing.assert_close(encoded((numbers + shift) * 2.0**power), encoded(numbers))
 
 
@@ -135,12 +135,12 @@ def test_numbers_in_any_local_style_are_never_categories(values, before, group, 
 def test_a_fingerprint_tells_fitted_rows_from_new_ones(seed):
     rng = np.random.default_rng(seed)
     fitted, new = rng.integers(0, 2**64, (2, 100_000), dtype=np.uint64)
-    live = Fingerprint.of(fitted)
+    live = Fingerprint.of(fitted, 0)
     for fingerprint in (live, Fingerprint(live.bits, live.chance, live.total)):
-        assert fingerprint.recognises(fitted[:8])
-        assert fingerprint.recognises(np.concatenate([fitted[:100], new[:900]]))
-        assert not fingerprint.recognises(new)
-        assert not fingerprint.recognises(new[:3].repeat(100))
+        assert fingerprint.recognises(fitted[:8], 1)
+        assert fingerprint.recognises(np.concatenate([fitted[:100], new[:900]]), 1)
+        assert not fingerprint.recognises(new, 1)
+        assert not fingerprint.recognises(new[:3].repeat(100), 1)
 
 
 @quick
@@ -149,12 +149,12 @@ def test_new_rows_that_equal_fitted_ones_by_chance_count_as_new(seed, digits, ro
     patterns = np.random.default_rng(seed).geometric(10**-digits, (2, rows))
     fitted, new = (pd.util.hash_array(side) for side in patterns)
     assume(sorted(fitted) != sorted(new))
-    assert not Fingerprint.of(fitted).recognises(new)
+    assert not Fingerprint.of(fitted, 0).recognises(new, 1)
 
 
 def test_a_saved_fingerprint_cannot_confirm_a_guessed_row():
     rng = np.random.default_rng(0)
-    live = Fingerprint.of(rng.integers(0, 2**64, 1_000, dtype=np.uint64))
+    live = Fingerprint.of(rng.integers(0, 2**64, 1_000, dtype=np.uint64), 0)
     assert np.unpackbits(live.bits.numpy()).mean() > 0.05  # the share of wrong guesses that pass
 
 

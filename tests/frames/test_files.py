@@ -64,7 +64,11 @@ MISREAD = {
     ),
     "title row": (joined("Spring mailing" + COMMAS, COMMAS, CSV), "skiprows=", {"skiprows": 2}),
     "bare title": (joined("Spring mailing", CSV), "skiprows=", {"skiprows": 1}),
-    "spaces after commas": (CSV.replace(",", ", "), "' spend'.*spaces", {"skipinitialspace": True}),
+    "spaces after commas": (
+        CSV.replace(",", ", "),
+        "' spend'.*skipinitialspace",
+        {"skipinitialspace": True},
+    ),
     "note below": (joined(CSV, "Source: CRM"), "in 1 of 241 rows.*notes", {"nrows": 240}),
     "header repeated": (joined(CSV, HEADER), r"'mailed' \(1 rows\)", {"nrows": 240}),
 }

@@ -164,7 +164,7 @@ def test_dates_held_as_text_are_refused(pattern):
 )
 def test_ordinary_labels_are_not_taken_for_numbers(levels):
     schema = learn(CLEAN.assign(region=np.resize(levels, len(CLEAN))))[0]
-    assert set(schema.covariates.rules[2].common) == set(levels)
+    assert set(schema.covariates.encoders[2].common) == set(levels)
 
 
 TREATED = CLEAN.sort_values("mailed", ascending=False, ignore_index=True)

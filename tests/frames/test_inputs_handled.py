@@ -45,12 +45,13 @@ def effects(model, data):
     return answers(model, data)["estimate" if isinstance(model, cp.NESTER) else "effect_sales"]
 
 
-def test_a_missing_value_in_a_complete_column_stands_for_its_median(model):
-    median = CLEAN.age.quantile(0.5, interpolation="higher")
+def test_a_missing_value_in_a_complete_column_stands_for_its_median_and_is_not_supported(model):
+    median = model._analysis.schema.covariates.encoders[0].fill
+    assert median == pytest.approx(CLEAN.age.median(), abs=1)
     for missing in (np.nan, None, pd.NA):
-        assert_frame_equal(
-            answers(model, NEW.assign(age=missing)), answers(model, NEW.assign(age=median))
-        )
+        with pytest.warns(cp.CausalWarning, match="'age' is missing in 120 of 120 rows"):
+            found = answers(model, NEW.assign(age=missing))
+        assert_frame_equal(found, answers(model, NEW.assign(age=median)).assign(supported=False))
 
 
 def test_missing_values_are_encoded_alike_at_fit_and_later():
@@ -120,7 +121,7 @@ def test_groups_of_dates_are_cut_into_fifths():
 def test_thousands_of_levels_are_pooled_with_a_warning():
     table = make_log(9_000)
     shops = np.where(table.index % 3, table.index // 3, -(table.index % 100) - 1)
-    with pytest.warns(cp.CausalWarning, match="'region' has 3,036 rare levels, in 79% of the rows"):
+    with pytest.warns(cp.CausalWarning, match="'region' has 3,036 rare levels, in 7,080 rows"):
         fitted = nester().fit(table.assign(region=[f"shop_{shop}" for shop in shops]))
     assert fitted.encode().x.shape[1] == 3 + 64
     assert fitted.effect(NEW.assign(region="shop_-1")).estimate.mean() == pytest.approx(

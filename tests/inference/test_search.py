@@ -1,4 +1,4 @@
-"""A* against enumeration, and the term search against exact evidence."""
+"""A* against enumeration, and the rule search against exact marginal likelihood."""
 
 from itertools import combinations
 
@@ -10,10 +10,10 @@ from scipy import stats
 
 from causal_ppl.inference.ensemble.learning import Recipe, prepare
 from causal_ppl.inference.search import base_models
-from causal_ppl.inference.search.astar import Priced, search
-from causal_ppl.inference.search.rule_prior import TermPrior, cost_of
-from causal_ppl.inference.search.rule_sampler import Sweep
-from causal_ppl.inference.search.rule_search import term_weights
+from causal_ppl.inference.search.astar import Scored, search
+from causal_ppl.inference.search.rule_prior import RulePrior, cost_of
+from causal_ppl.inference.search.rule_sampler import RuleSampler
+from causal_ppl.inference.search.rule_search import rule_weights
 from causal_ppl.models.rules import ABOVE, IF_TREATED, Factor
 
 
@@ -27,37 +27,41 @@ def test_with_an_admissible_bound_a_star_finds_what_enumeration_finds(seed):
     def price(decided):
         used = [i for i in range(d) if i >= len(decided) or decided[i]]
         residual = y - x[:, used] @ np.linalg.lstsq(x[:, used], y)[0] if used else y
-        return Priced(decided, residual @ residual / 2 + 2 * sum(decided), len(decided) == d)
+        return Scored(decided, residual @ residual / 2 + 2 * sum(decided), len(decided) == d)
 
     found = search(
         [price(())], lambda node: [price((*node, b)) for b in (0, 1)], max_expansions=999
     )
-    best = min((price(bits) for bits in np.ndindex(*[2] * d)), key=lambda priced: priced.value)
+    best = min((price(bits) for bits in np.ndindex(*[2] * d)), key=lambda scored: scored.value)
     assert found.complete[0].node == best.node
-    assert found.priced < 2**d  # of twice as many nodes in the tree
+    assert found.scored < 2**d  # of twice as many nodes in the tree
     assert not found.capped
 
 
 def test_the_search_says_when_its_cap_stopped_it():
-    found = search([Priced(0, 0.0, False)], lambda n: [Priced(n + 1, 0.0, False)], max_expansions=3)
+    found = search([Scored(0, 0.0, False)], lambda n: [Scored(n + 1, 0.0, False)], max_expansions=3)
     assert found.capped
-    assert found.priced == 4
+    assert found.scored == 4
 
 
-def test_the_sweep_samples_sets_of_terms_in_proportion_to_evidence_times_prior():
+def test_the_sweep_samples_sets_of_rules_in_proportion_to_marginal_likelihood_times_prior():
     rng = np.random.default_rng(0)
     z = rng.normal(size=(30, 4)) + rng.normal(size=(30, 1))
     y = 0.8 * z[:, 0] + 0.5 * z[:, 1] + rng.normal(size=30)
-    terms, knots = (
+    rules, knots = (
         [(Factor(i, ABOVE, 0.0),) for i in range(4)],
         dict.fromkeys(range(4), np.zeros(1)),
     )
     exact = {}
     for chosen in (c for size in range(5) for c in combinations(range(4), size)):
-        evidence = stats.multivariate_normal(cov=np.eye(30) + z[:, chosen] @ z[:, chosen].T).pdf(y)
-        exact[chosen] = evidence * np.exp(-0.3 * cost_of([terms[i] for i in chosen], knots))
+        marginal_likelihood = stats.multivariate_normal(
+            cov=np.eye(30) + z[:, chosen] @ z[:, chosen].T
+        ).pdf(y)
+        exact[chosen] = marginal_likelihood * np.exp(
+            -0.3 * cost_of([rules[i] for i in chosen], knots)
+        )
     matrix, vector = torch.tensor(z.T @ z + np.eye(4)), torch.tensor(z.T @ y)
-    sweep, seen = Sweep(matrix, vector, np.ones(4), TermPrior(terms, knots), 0.3), []
+    sweep, seen = RuleSampler(matrix, vector, np.ones(4), RulePrior(rules, knots), 0.3), []
     for _ in range(2000):
         sweep.run(rng, greedy=False)
         seen.append(tuple(sweep.members))
@@ -70,21 +74,21 @@ def opening(outcome, n=1500):
     fit = base_models.opening(
         prepare(likelihood, Recipe(), (), np.random.default_rng(0)), rounds=12
     )
-    return {term: w * likelihood.family.scale for term, w in term_weights(fit).items()}
+    return {rule: w * likelihood.family.scale for rule, w in rule_weights(fit).items()}
 
 
 def test_a_segment_is_found_with_its_thresholds():
     def outcome(x, t, rng):
         return 3 * t * (x[:, 0] > 0.37) * (x[:, 2] <= -0.11) + 0.3 * rng.normal(size=len(t))
 
-    ((term, weight),) = opening(outcome).items()
-    assert term[0] == IF_TREATED
-    assert [factor.column for factor in term[1:]] == [0, 2]
-    assert [factor.knot for factor in term[1:]] == pytest.approx([0.37, -0.11], abs=0.02)
+    ((rule, weight),) = opening(outcome).items()
+    assert rule[0] == IF_TREATED
+    assert [factor.column for factor in rule[1:]] == [0, 2]
+    assert [factor.knot for factor in rule[1:]] == pytest.approx([0.37, -0.11], abs=0.02)
     assert weight == pytest.approx(3, abs=0.15)
 
 
-def test_outliers_cannot_buy_terms():
+def test_outliers_cannot_buy_rules():
     def outcome(x, t, rng):
         return rng.normal(size=len(t)) + 60 * (np.arange(len(t)) % 300 == 0)
 

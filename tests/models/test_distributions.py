@@ -84,3 +84,27 @@ def test_sigmoid_dose_is_finite_far_in_its_tail():
     dose = SigmoidDose(torch.tensor(-30.0), torch.tensor(0.1))
     # Far from its centre a logistic is an exponential.
     assert dose.log_prob(torch.tensor(0.2)).item() == pytest.approx(np.log(10) - 2, abs=1e-2)
+
+
+@each_case
+def test_the_mean_is_the_densitys(kind, reference, params):
+    expected = integrate.quad(lambda p: p * reference(*params)[0](p), 0, 1)[0]
+    assert kind(*tensors(params)).mean.item() == pytest.approx(expected, abs=1e-6)
+
+
+def test_sigmoid_doses_mean_and_cdf_hold_far_out():
+    means = SigmoidDose(torch.tensor([-300.0, 300.0]), torch.tensor(0.01)).mean
+    np.testing.assert_allclose(means, [0.01, 0.99], rtol=1e-4)
+    assert SigmoidDose(0.3, 0.1).cdf(torch.tensor([-1.0, 0, 1, 2])).tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("kind", [BetaDose, SigmoidDose])
+def test_expanding_keeps_a_subclass(kind):
+    own = type("Own", (kind,), {})(0.3, 2.0).expand((4,))
+    assert (type(own).__name__, own.batch_shape) == ("Own", (4,))
+
+
+@pytest.mark.parametrize("params", [(1.2, 2.0), (-0.1, 2.0), (0.5, -1.0)])
+def test_beta_dose_validates_its_own_parameters(params):
+    with pytest.raises(ValueError, match="mode"):
+        BetaDose(*params, validate_args=True)

@@ -39,10 +39,10 @@ from causal_ppl.models import (
 from causal_ppl.models.families import FAMILIES, Noise, choose_family
 from causal_ppl.models.likelihood import log_joint
 from causal_ppl.models.primitive import Positions, View
-from causal_ppl.models.rules import ABOVE, FALL, IF_TREATED, LINE, Factor, Terms
+from causal_ppl.models.rules import ABOVE, FALL, IF_TREATED, LINE, Factor, Rules
 
 X = range(3)
-TERMS = [(Factor(0, ABOVE, 0.2), Factor(1, FALL, 0.5)), (IF_TREATED, Factor(2, LINE, 0.0))]
+RULES = [(Factor(0, ABOVE, 0.2), Factor(1, FALL, 0.5)), (IF_TREATED, Factor(2, LINE, 0.0))]
 
 
 def every_primitive():
@@ -51,7 +51,7 @@ def every_primitive():
     rest = Subtract(Transform(columns=X), Multiply(Treated(), Affine(columns=X)))
     acting = Positions((0, 2, TREATED))
     smooth = Multiply(Kernel(columns=acting), Subset(Match(columns=acting), columns=acting))
-    return Program(Add(Constant(), gate, rest, shared, smooth, Terms(terms=TERMS)))
+    return Program(Add(Constant(), gate, rest, shared, smooth, Rules(rules=RULES)))
 
 
 def random_point(program):
@@ -163,7 +163,7 @@ def test_auto_family_fits_means():
 
 
 @pytest.mark.parametrize("clustered", [False, True])
-def test_a_linear_fit_has_the_closed_form_posterior_and_evidence(clustered):
+def test_a_linear_fit_has_the_closed_form_posterior_and_marginal_likelihood(clustered):
     groups = np.arange(60) // 6
     log = make_log(linear, n=60, cluster=groups if clustered else None)
     likelihood, program = likelihood_of(log), Program(Affine(columns=X, scale=0.7, bias=True))

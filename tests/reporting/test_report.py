@@ -7,8 +7,10 @@ from html.parser import HTMLParser
 import numpy as np
 import pandas as pd
 import pytest
+from fixtures.tables import SMALL_GRAMMAR, ctpm, make_log, nester
 
 import causal_ppl as cp
+from causal_ppl.inference.search import rule_sampler
 
 pytestmark = pytest.mark.filterwarnings("ignore::causal_ppl.CausalWarning")
 
@@ -134,3 +136,40 @@ def test_a_table_too_small_for_a_test_still_saves_and_reports(tmp_path):
     assert "Not tested" in loaded.report().html
     with pytest.raises(ValueError, match="Pass `data=`"):
         loaded.sensitivity(benchmark=["a"])
+
+
+@pytest.mark.parametrize("make", [nester, ctpm])
+def test_every_warning_at_fit_reaches_the_notes_and_the_report(make):
+    table = make_log(600).assign(
+        shop=lambda t: t.index % 8, sales=lambda t: (t.index % 50 == 0) * 1
+    )
+    table["region"] = table.region.mask(table.index < 200, table.index // 2).astype("category")
+    with pytest.warns(cp.CausalWarning) as caught:
+        model = make(cluster="shop").fit(table)
+    assert len(caught) >= 3
+    assert {str(w.message) for w in caught} <= set(model.notes_) <= set(model.report().threats)
+
+
+def test_a_cap_on_rules_that_binds_is_noted(monkeypatch):
+    monkeypatch.setattr(rule_sampler, "MAX_RULES", 1)
+    data = log().assign(y=lambda t: t.y + 3 * (t.b > 1) * (t.a < 0))
+    model = cp.NESTER(**KINDS["two arms"], grammar=SMALL_GRAMMAR, progress=False).fit(data)
+    assert any("cap of 1 rules" in note for note in model.notes_)
+
+
+@pytest.mark.parametrize("slope", [0, 1.7, 1.8, 1.9, 2, 2.2, 5])
+def test_a_report_does_not_call_overlap_both_poor_and_sound(slope):
+    table = make_log(1500).assign(spend=np.random.default_rng(2).normal(size=1500))
+    table["mailed"] = (np.random.default_rng(1).logistic(size=1500) < slope * table.spend) * 1
+    text = repr(nester().fit(table).report())
+    assert ("Overlap is poor" in text) != ("Similar subjects got every action" in text)
+    assert " 0% of" not in text
+
+
+def test_a_small_share_is_never_rounded_to_none():
+    assert (
+        "treats under 1% of"
+        in fitted("policy")
+        .report(log(900).assign(b=np.linspace(-1, 1, 900)), share=0.003)
+        .findings[0]
+    )

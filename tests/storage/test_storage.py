@@ -5,6 +5,7 @@ import datetime
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 from decimal import Decimal
@@ -32,6 +33,9 @@ from safetensors import safe_open
 import causal_ppl as cp
 from causal_ppl import storage
 from causal_ppl.models import PolicyFactor, Primitive
+from causal_ppl.storage import container
+from causal_ppl.storage.encoding import Reader, Writer
+from causal_ppl.storage.schema import PARTS, RECORDS, build, describe
 
 pytestmark = pytest.mark.filterwarnings("ignore::causal_ppl.CausalWarning")
 
@@ -89,8 +93,10 @@ def header(path):
 
 
 def round_trip(content, folder):
-    storage.write(content, folder / "content")
-    return storage.read(folder / "content", [], lambda loaded: loaded)
+    writer = Writer(describe)
+    container.write(writer(content), writer.tensors, folder / "content")
+    _, structure, tensors = container.read(folder / "content")
+    return build(Reader(tensors)(structure), {})
 
 
 def test_a_new_process_gives_the_same_results(saved):
@@ -132,7 +138,7 @@ def test_a_part_that_its_settings_do_not_rebuild_is_refused(tmp_path):
             self.strength = strength
 
     with pytest.raises(TypeError, match=r"Forgetful cannot be saved.*super"):
-        storage.write(Forgetful(3.0), tmp_path / "model")
+        round_trip(Forgetful(3.0), tmp_path)
 
 
 def test_a_subclass_loads_as_its_estimator(tmp_path):
@@ -155,8 +161,8 @@ def test_the_file_holds_no_subjects_row(pair):
 
 
 def test_the_structure_is_strict_json(pair):
-    kind, name, *_ = json.loads(header(pair[1])["structure"], parse_constant=pytest.fail)
-    assert (kind, name) == ("tuple", type(pair[0]).__name__)
+    kind, tag, fields = json.loads(header(pair[1])["structure"], parse_constant=pytest.fail)
+    assert (kind, tag, fields["estimator"]) == ("record", "model", type(pair[0]).__name__)
 
 
 def test_a_loaded_model_asks_for_rows(saved):
@@ -226,7 +232,7 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path):
     foreign = dataclasses.make_dataclass("Foreign", [])
     for value in (foreign(), object(), len, next(NEW.itertuples())):
         with pytest.raises(TypeError, match="cannot be saved"):
-            storage.write(value, tmp_path / "model")
+            round_trip(value, tmp_path)
 
 
 @pytest.mark.parametrize("failure", [OSError("No space left on device"), KeyboardInterrupt()])
@@ -273,7 +279,7 @@ def test_foreign_and_truncated_files_are_refused_and_never_run(saved, tmp_path):
 
 def test_a_newer_format_is_refused(saved, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT", storage.FORMAT + 1)
+        patch.setattr(container, "FORMAT", storage.FORMAT + 1)
         saved["nester"][0].save(tmp_path / "model")
     with pytest.raises(storage.ModelFileError, match=r"newer than this version.*Upgrade"):
         cp.load(tmp_path / "model")
@@ -291,6 +297,11 @@ def test_files_of_every_released_format_still_give_their_results(path):
         # The fifth subject's region is missing, which it never was at fit.
         if key in ("effect", "predict") or key.startswith("recommend"):
             then.loc[4, "supported"] = now.supported[4]
+        if key.startswith("recommend"):  # which of several equal scores is treated is left to a lot
+            now, then = (
+                t.assign(treat=t.groupby(t.score.round(5)).treat.transform("sum"))
+                for t in (now, then)
+            )
         assert_frame_equal(now[then.columns], then, check_dtype=False, rtol=1e-4, atol=1e-5)
 
 
@@ -298,3 +309,56 @@ def test_a_primitive_that_was_redefined_is_refused(saved, monkeypatch):
     monkeypatch.setattr(Wave, "compute", lambda self, params, inputs: inputs.x[..., 0])
     with pytest.raises(storage.ModelFileError, match="no longer computes"):
         cp.load(saved["nester"][1])
+
+
+def numbers_in(path):
+    """Every number in a file, from its header and from its tensors."""
+    found = re.findall(r"-?\d+\.\d+(?:e-?\d+)?", header(path)["structure"])
+    tensors = safetensors.torch.load(path.read_bytes()).values()
+    return np.concatenate([np.array(found, float), *(t.double().flatten() for t in tensors)])
+
+
+def test_the_file_holds_no_subjects_exact_value(tmp_path):
+    rng, log = np.random.default_rng(0), make_log(300)
+    log = log.assign(spend=rng.lognormal(10, 1, 300), minutes=rng.lognormal(6, 0.5, 300))
+    log = log.assign(lab=np.nan, claim=0.0, level=rng.choice([10.0, 20.0], 300))
+    log.loc[7, "lab"], log.loc[9, "claim"], log.loc[log.mailed.idxmax(), "level"] = (
+        1234.567,
+        98765.43,
+        31.7321,
+    )
+    log["sales"] += np.log(log.minutes) + 9 * (log.claim > 0)
+    columns = ["spend", "lab", "claim"]
+    for model in (
+        nester(covariates=columns, treatment="minutes", program=None),
+        ctpm(covariates=columns, dose="minutes"),
+        ctpm(covariates=columns, dose="level"),
+    ):
+        model.fit(log).save(tmp_path / "model")
+        saved, schema = numbers_in(tmp_path / "model"), model._analysis.schema
+        features = [*schema.covariates.features, schema.actions.doses.feature]
+        # Also as they would read once decoded, and a mean as it would once multiplied out.
+        readings = [saved, 300 * saved, *(f.center + f.scale * saved for f in features)]
+        readings = np.sort(np.concatenate(readings))
+        for secret in (*log.spend, *log.minutes, 1234.567, 98765.43, 31.7321):
+            assert np.diff(readings.searchsorted(secret * np.array([1 - 1e-10, 1 + 1e-10]))) == 0
+
+
+def test_a_change_in_how_decisions_are_made_is_refused(saved, monkeypatch):
+    monkeypatch.setattr(Reluctance, "log_weight", lambda self, params, embedding, choice: 5.0)
+    with pytest.raises(storage.ModelFileError, match="no longer computes"):
+        cp.load(saved["ctpm"][1])
+
+
+def test_no_class_or_function_name_is_part_of_the_format(pair):
+    names = [kind.__name__ for kind, _ in RECORDS.values()] + [k.__name__ for k in PARTS.values()]
+    assert [name for name in names if f'"{name}"' in header(pair[1])["structure"]] == []
+
+
+@pytest.mark.parametrize("name", ["doses", "ipw"])
+def test_a_migrated_model_can_be_saved_in_the_present_format(name, tmp_path):
+    old = cp.load(make.FOLDER / "format_1" / f"{name}.cppl")
+    old.save(tmp_path / "model")
+    assert header(tmp_path / "model")["causal_ppl"] == str(storage.FORMAT)
+    for key, table in make.results(cp.load(tmp_path / "model")).items():
+        assert_frame_equal(table, make.results(old)[key])

@@ -6,10 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causal_ppl.inference.fitting.gradient_descent import Adam, clearly_positive, first_values
+from causal_ppl.inference.fitting.gradient_descent import (
+    adam,
+    clearly_positive,
+    descend,
+    first_values,
+)
 from causal_ppl.models.propensity import ChoicePropensity
 
 BATCH, STEPS, CHECK_EVERY, PATIENCE = 512, 1_200, 25, 4
+RATE = 0.03
 MAX_CHECK_ROWS = 5_000
 
 
@@ -40,7 +46,7 @@ def fit_choices(
     x, weight = x.float(), (weight / weight.mean()).float()
     model = ChoicePropensity(x.shape[1], features, flat.shares)
     params = first_values(model.priors(), x, rng)
-    adam = Adam(params.values())
+    optimiser = adam(params, RATE)
 
     def fit_of(rows: slice | Tensor) -> Tensor:
         return weight[rows] * model.log_probs(params, x[rows]).gather(1, chosen[rows, None])[:, 0]
@@ -55,9 +61,8 @@ def fit_choices(
             shrink = sum(
                 params[key][: x.shape[1] + 1].norm(dim=1).sum() for key in ("hidden", "subject")
             )
-            adam.step(
-                shrink * 0.3 / len(x) ** 0.5 - fit_of(rows).mean(), 0.03 / (1 + step / 100 + waited)
-            )
+            optimiser.param_groups[0]["lr"] = RATE / (1 + step / 100 + waited)
+            descend(optimiser, shrink * 0.3 / len(x) ** 0.5 - fit_of(rows).mean())
         if step % CHECK_EVERY == 0:
             with torch.no_grad():
                 checked = fit_of(slice(held))

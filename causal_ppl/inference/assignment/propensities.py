@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from causal_ppl.frames.doses import Doses
-from causal_ppl.frames.log import Log
+from causal_ppl.frames.log import KnownPropensities, Log
 from causal_ppl.inference.assignment.choice_model import ChoiceFit, fit_choices
+from causal_ppl.inference.assignment.dose_ranges import DoseRanges
+from causal_ppl.inference.assignment.weights import FLOOR, clipped
 from causal_ppl.inference.ensemble.learning import Recipe, synthesise
 from causal_ppl.inference.ensemble.mixture import Mixture
 from causal_ppl.inference.fitting import jacobians
@@ -18,58 +20,14 @@ from causal_ppl.models.primitive import Leaf
 from causal_ppl.models.propensity import DosePropensity
 from causal_ppl.runtime import chunks
 
-# A learned probability below this fraction of the action's overall share is clipped to it.
-FLOOR = 0.02
-THIN_CELL = 0.003  # doses in a cell with a smaller share of the log are not supported
+THIN_BIN = 0.003  # doses in a bin with a smaller share of the log are not supported
 DOSE_SUPPORT = 0.2  # of a dose's overall share, below which it is unusual for a subject
 FOLDS = 5
-RANGE_LEVELS = 12
+CHOICE_ROWS = 200_000  # treated rows, from which candidates' and doses' chances are learned
+NEVER = 1e-9  # an option with a smaller share was never logged
+SURELY_LOGGED = 10  # rows per candidate, at which under 1 in 20,000 of them is missed by chance
 
-
-@dataclass(frozen=True)
-class DoseRanges:
-    """For each level of a discrete column, the range of logged doses, where it is narrower."""
-
-    column: Tensor  # into the covariates followed by the option's number
-    level: Tensor
-    low: Tensor
-    high: Tensor
-
-    @classmethod
-    def learn(cls, log: Log) -> "DoseRanges":
-        found = []
-        ordered, table = log.dose.sort().values, torch.column_stack([log.x, log.option])
-        for column, values in enumerate(table.T):
-            levels = values[:2_000].unique()
-            for level in levels if len(levels) <= RANGE_LEVELS or column == log.x.shape[1] else []:
-                doses = log.dose[values == level]
-                low, high = doses.min(), doses.max()
-                below = torch.searchsorted(ordered, low)
-                above = len(ordered) - torch.searchsorted(ordered, high, right=True)
-                # An end counts only if chance would have put a dozen doses beyond it.
-                tight = [beyond * len(doses) > 12 * len(ordered) for beyond in (below, above)]
-                if any(tight):
-                    ends = float(low) if tight[0] else -np.inf, float(high) if tight[1] else np.inf
-                    found.append([column, float(level), *ends])
-        columns = torch.tensor(found, dtype=torch.float64).reshape(-1, 4).T
-        return cls(columns[0].long(), columns[1].float(), columns[2].clone(), columns[3].clone())
-
-    def allows(self, x: Tensor, option: Tensor, doses: Tensor) -> Tensor:
-        """Shape (rows, options, doses), for `option` and `doses` with a row each or one in all."""
-        allowed = torch.ones((), dtype=torch.bool, device=x.device)
-        if not len(self.column):
-            return allowed
-        on_option, level = self.column == x.shape[1], self.level.to(x.device)
-        subject = x[:, None, self.column[~on_option]].float() == level[~on_option]
-        for applies, side in (
-            (subject, ~on_option),
-            (option[..., None] == level[on_option], on_option),
-        ):
-            if side.any():
-                low = self.low[side].to(doses).where(applies, -torch.inf).amax(-1, keepdim=True)
-                high = self.high[side].to(doses).where(applies, torch.inf).amin(-1, keepdim=True)
-                allowed = allowed & (doses[:, None] >= low - 1e-9) & (doses[:, None] <= high + 1e-9)
-        return allowed
+Probabilities = tuple[Tensor, Tensor]  # as they are, and as clipped; known ones never are
 
 
 @dataclass(frozen=True)
@@ -90,12 +48,12 @@ class LoggingPolicy:
 
     @property
     def parents(self) -> tuple[int, ...]:
-        """The covariates on which treatment depends, by a slope of two deviations or by a term."""
+        """The covariates on which treatment depends, by a slope of two deviations or by a rule."""
         if self.arm is None:
             return ()
         fit = self.arm.best
         clear = fit.mean.abs() > 2 * fit.covariance.diagonal().sqrt()
-        found = {factor.column for term in fit.program.terms for factor in term}
+        found = {factor.column for rule in fit.program.rules for factor in rule}
         for site in fit.program.sites:
             if isinstance(site.node, Leaf):
                 found |= {
@@ -120,18 +78,19 @@ class LoggingPolicy:
 
     def treated(self, log: Log) -> Tensor:
         """P(treated), unclipped."""
-        if "treated" in log.known:
-            return log.known["treated"]
+        if log.known.treated is not None:
+            return log.known.treated
         if self.arm is None or not self.has_control:
             return torch.full_like(log.weight, self.treated_share)
         return self._expected(log)
 
     def options(self, log: Log) -> Tensor:
         """Each option's probability given treatment; shape (rows, options)."""
-        return log.known.get("options", self.option.probabilities(log.x.double()))
+        known = log.known.options
+        return self.option.probabilities(log.x.double()) if known is None else known
 
-    def cells(self, x: Tensor, option_columns: Tensor) -> Tensor:
-        """Each dose cell's probability, for rows of the options table that broadcast with `x`."""
+    def bins(self, x: Tensor, option_columns: Tensor) -> Tensor:
+        """Each dose bin's probability, for rows of the options table that broadcast with `x`."""
         assert self.dose is not None
         shape = np.broadcast_shapes(x.shape[:-1], option_columns.shape[:-1])
         if self.dose.params is None:
@@ -139,27 +98,64 @@ class LoggingPolicy:
         parts = (x, option_columns[..., 2:].to(x))
         return self.dose.probabilities(torch.cat([part.expand(*shape, -1) for part in parts], -1))
 
-    def probability(self, log: Log, option: Tensor) -> tuple[Tensor, Tensor]:
-        """P(option) for each row, as it is and as clipped. Known probabilities are not clipped."""
-        treated = self.treated(log)
-        arm = torch.where(option > 0, treated, 1 - treated)
-        floor = FLOOR * torch.where(option > 0, self.treated_share, 1 - self.treated_share)
-        clipped = arm if "treated" in log.known else arm.clamp(min=floor)
+    def arm_probability(self, log: Log, treated: Tensor) -> Probabilities:
+        """Of being treated at all where `treated` is true, and of not being elsewhere."""
+        chance = self.treated(log)
+        chance = chance.where(treated, 1 - chance)
+        if log.known.treated is not None:
+            return chance, chance
+        share = chance.new_tensor(self.treated_share)
+        return chance, clipped(chance, share.where(treated, 1 - share))
+
+    def option_probability(self, log: Log, option: Tensor) -> Probabilities:
+        """Of each row's option given treatment; one for the control."""
         if len(self.option.shares) == 1:
-            return arm, clipped
+            return torch.ones_like(log.weight), torch.ones_like(log.weight)
         place = (option - 1).clamp(min=0)
         rows = chunks(len(log), len(self.option.shares))
-        given = torch.cat([self.options(log[r]).gather(1, place[r, None])[:, 0] for r in rows])
-        safe = (
-            given
-            if "options" in log.known
-            else given.clamp(min=FLOOR * self.option.shares.to(given)[place])
-        )
-        if "option" in log.known:
-            given, safe = (
-                torch.where(option == log.option, log.known["option"], p) for p in (given, safe)
-            )
-        return arm * given.where(option > 0, 1.0), clipped * safe.where(option > 0, 1.0)
+        raw = safe = torch.cat([self.options(log[r]).gather(1, place[r, None])[:, 0] for r in rows])
+        if log.known.options is None:
+            safe = clipped(raw, self.option.shares.to(raw)[place])
+        if (known := log.known.option) is not None:
+            raw, safe = (known.where(option == log.option, chance) for chance in (raw, safe))
+        return raw.where(option > 0, 1.0), safe.where(option > 0, 1.0)
+
+    def probability(self, log: Log, option: Tensor) -> Probabilities:
+        """Of each row's option, the control included."""
+        arm, given = self.arm_probability(log, option > 0), self.option_probability(log, option)
+        return arm[0] * given[0], arm[1] * given[1]
+
+    def dose_probability(self, log: Log, dose: Tensor) -> Probabilities:
+        """Of the bin of each row's dose, given its option."""
+        assert self.doses is not None
+        place = self.doses.bin_of(dose)
+        parts = [
+            self.bins(log.x[r].double(), log.options[log.option[r]]).gather(1, place[r, None])[:, 0]
+            for r in chunks(len(log), 64 + log.options.shape[1])
+        ]
+        raw = torch.cat(parts)
+        safe = clipped(raw, self.doses.shares.to(raw)[place])
+        if log.known.dose is None:
+            return raw, safe
+        known = log.known.dose * self.doses.sizes.to(raw)[place]
+        is_logged = place == self.doses.bin_of(log.dose)
+        return known.where(is_logged, raw), known.where(is_logged, safe)
+
+    def assuming_uniform(self, log: Log, options: bool, doses: bool) -> "LoggingPolicy":
+        """This policy for a log whose candidates, or doses, were drawn with equal chances."""
+        policy = self
+        if options:
+            counts = torch.bincount(log.option, minlength=len(log.options))[1:].cpu()
+            # Where candidates were logged only a few times, some that were on offer never were.
+            sparse = counts.sum() <= SURELY_LOGGED * counts.count_nonzero()
+            offered = (counts > 0) | (sparse & (self.option.shares.cpu() > NEVER))
+            shares = offered.double() / offered.sum() + NEVER / 1_000
+            policy = replace(policy, option=ChoiceFit(self.option.features, shares))
+        if doses:
+            assert self.doses is not None
+            even = ChoiceFit(DosePropensity.describe(self.doses.points), self.doses.uniform_shares)
+            policy = replace(policy, dose=even, uniform_dose=True)
+        return policy
 
     def arm_support(self, log: Log) -> tuple[Tensor, Tensor]:
         """Whether similar subjects were seen untreated, and whether they were seen treated."""
@@ -175,9 +171,9 @@ class LoggingPolicy:
     ) -> Tensor:
         """Shape (rows, options, doses); `option` and `doses` have a row each, or one in all."""
         assert self.doses is not None and self.ranges is not None
-        seen = self.cells(x[:, None], option_columns) >= DOSE_SUPPORT * self.doses.shares.to(x)
-        seen = seen & (self.doses.shares.to(x) >= THIN_CELL)
-        seen = seen.gather(2, self.doses.cell(doses)[:, None].expand(*seen.shape[:2], -1))
+        seen = self.bins(x[:, None], option_columns) >= DOSE_SUPPORT * self.doses.shares.to(x)
+        seen = seen & (self.doses.shares.to(x) >= THIN_BIN)
+        seen = seen.gather(2, self.doses.bin_of(doses)[:, None].expand(*seen.shape[:2], -1))
         return seen & self.doses.covers(doses)[:, None] & self.ranges.allows(x, option, doses)
 
     def supports(self, log: Log) -> Tensor:
@@ -207,47 +203,38 @@ def fit_logging_policy(
     share = (
         float((log.weight * log.treated).sum() / log.weight.sum()) if not log.treated.all() else 1.0
     )
-    known = log.known.get("treated")
+    known = log.known.treated
     arm = expected = None
     if share < 1 and (known is None or known.min() < known.max()):
         arm, expected = _fit_assignment(log, log.treated.double(), Bernoulli, rng)
     elif share == 1 and doses is not None and not uniform_dose:
         arm, expected = _fit_assignment(log, log.dose, Family, rng)
 
-    option, dose, ranges = ChoiceFit(log.options[1:, 2:], log.weight.new_ones(1)), None, None
-    if len(log.options) > 2 or doses is not None:
-        order = log.shuffle(rng)
-        treated = log[order[log.treated[order]][:200_000]]
-    if len(log.options) > 2:
-        logged = torch.bincount(log.option, minlength=len(log.options))[1:] > 0
-        option = replace(option, shares=logged.double() / logged.sum() + 1e-12)
-        if not uniform_option:
-            option = fit_choices(
-                treated.x, treated.option - 1, treated.weight, option.features, rng
-            )
+    unlogged = log.options.new_zeros(len(log.options) - 1)
+    policy = LoggingPolicy(share, arm, ChoiceFit(log.options[1:, 2:], unlogged), None, doses, None)
+    policy = policy.assuming_uniform(log, options=True, doses=uniform_dose)
+    treated = log[log.treated.nonzero()[:CHOICE_ROWS, 0]] if len(unlogged) > 1 or doses else log
+    if len(unlogged) > 1 and not uniform_option:
+        chosen, features = treated.option - 1, policy.option.features
+        policy = replace(
+            policy, option=fit_choices(treated.x, chosen, treated.weight, features, rng)
+        )
     if doses is not None:
-        features, ranges = DosePropensity.describe(doses.points), DoseRanges.learn(treated)
-        if uniform_dose:
-            dose = ChoiceFit(features, _uniform_shares(doses))
-        else:
-            x = torch.cat([treated.x, treated.options[treated.option, 2:]], 1)
-            dose = fit_choices(x, doses.cell(treated.dose), treated.weight, features, rng)
-    policy = LoggingPolicy(share, arm, option, dose, doses, ranges, uniform_dose)
+        policy = replace(policy, ranges=DoseRanges.learn(treated))
+    if doses is not None and not uniform_dose:
+        x = torch.cat([treated.x, treated.options[treated.option, 2:]], 1)
+        chosen, features = doses.bin_of(treated.dose), DosePropensity.describe(doses.points)
+        policy = replace(policy, dose=fit_choices(x, chosen, treated.weight, features, rng))
     return policy, policy.with_features(log, expected)
-
-
-def _uniform_shares(doses: Doses) -> Tensor:
-    width = doses.upper - doses.lower
-    if doses.discrete:
-        return torch.full_like(width, 1 / len(width))
-    return torch.where(width > 0, width / width.sum() * doses.shares[width > 0].sum(), doses.shares)
 
 
 def _fit_assignment(
     log: Log, target: Tensor, family: type[Family], rng: np.random.Generator
 ) -> tuple[Mixture, Tensor]:
     """Model the treatment, and predict each row with the weights refitted without its fold."""
-    blind = replace(log.given(0), cluster=None, options=log.options[:1, :2], known={})
+    blind = replace(
+        log.given(0), cluster=None, options=log.options[:1, :2], known=KnownPropensities()
+    )
     if log.cluster is not None:
         blind = replace(blind, weight=log.weight / _design_effect(log, target))
     mixture = synthesise(blind, target, family.of(target), Recipe(max_depth=3), rng, effort="quick")
@@ -257,11 +244,11 @@ def _fit_assignment(
         part = Likelihood.of(blind[rows], target[rows], mixture.family)
         value = jacobians.values(fit.program, fit.mean, part)
         parts.append((rows, *jacobians.expansion(fit.program, fit.mean, part, value, fit.noise)))
-    slope = sum(part[1] for part in parts) - fit.precision * fit.mean
+    gradient = sum(part[1] for part in parts) - fit.precision * fit.mean
     curvature = sum(part[2] for part in parts) + fit.precision.diag()
     expected = torch.empty_like(target)
-    for rows, own_slope, own_curvature in parts:
-        mean = fit.mean + torch.linalg.solve(curvature - own_curvature, slope - own_slope)
+    for rows, own_gradient, own_curvature in parts:
+        mean = fit.mean + torch.linalg.solve(curvature - own_curvature, gradient - own_gradient)
         expected[rows] = replace(mixture, fits=(replace(fit, mean=mean),)).predict(blind[rows])
     return replace(mixture, members=()), expected
 

@@ -1,7 +1,15 @@
-"""How far importance weights can be trusted."""
+"""Importance weights: how they are clipped, and how far they can be trusted."""
 
 import numpy as np
 from torch import Tensor
+
+# An action is rare for a subject whose chance of it is below this fraction of its overall share.
+FLOOR = 0.02
+
+
+def clipped(probability: Tensor, share: Tensor | float) -> Tensor:
+    """A learned probability, raised to where its action stops being rare."""
+    return probability.clamp(min=FLOOR * share)
 
 
 def effective_size(weights: Tensor) -> float:

@@ -11,24 +11,16 @@ from causal_ppl.frames.log import Inputs, Log
 from causal_ppl.inference.ensemble.pooling import Member
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit
+from causal_ppl.inference.fitting.nuts import Chains
 from causal_ppl.models.families import Family
-from causal_ppl.models.operators import Add
 from causal_ppl.models.program import Program
 from causal_ppl.models.rules import is_effect
 from causal_ppl.runtime import chunks
 
 Moments = tuple[Tensor, Tensor]
-# Multiples of a typical row's variance, and of the part of it that is disagreement on terms.
-UNSEEN_ROUGH, UNSEEN_WITH_TERMS = 0.35, 1.2
+# Multiples of a typical row's variance, and of the part of it that is disagreement on rules.
+UNSEEN_ROUGH, UNSEEN_WITH_RULES = 0.35, 1.2
 WELL_RESOLVED = 40.0  # variance of the effects over a typical row's posterior variance
-
-
-@dataclass(frozen=True)
-class Chains:
-    """NUTS draws of a fit's parameters, shaped (chain, draw, parameter), and sample statistics."""
-
-    draws: Tensor
-    stats: dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -40,7 +32,6 @@ class Mixture:
     weights: tuple[float, ...]
     members: tuple[Member, ...]
     best: Fit
-    capped: bool = False
     chains: Chains | None = None
     unseen: tuple[float, float] = (0.0, 1.0)  # a variance to add, and the usual one; see `widened`
 
@@ -93,15 +84,15 @@ class Mixture:
         """
         mean, variance = self.moments(log, baseline)
         alone = replace(self, fits=(self.best,), weights=(1.0,)).moments(log, baseline)[1]
-        with_terms = sum(
+        with_rules = sum(
             member.weight
             for member in self.members
-            if any(is_effect(self.fits[member.fit].program.terms[i]) for i in member.terms)
+            if any(is_effect(self.fits[member.fit].program.rules[i]) for i in member.rules)
         )
         disagreement = float((variance - alone).clamp(min=0).median())
         found, usual = float(mean.var()), float(variance.median()) or 1.0
         rough = 1 / (1 + (found / (WELL_RESOLVED * usual)) ** 2)
-        extra = UNSEEN_ROUGH * rough * usual + UNSEEN_WITH_TERMS * with_terms * disagreement
+        extra = UNSEEN_ROUGH * rough * usual + UNSEEN_WITH_RULES * with_rules * disagreement
         extra *= found / (found + 2 * usual)
         return replace(self, unseen=(extra, usual))
 
@@ -109,7 +100,7 @@ class Mixture:
         """Without a link the baseline's parts cancel from a contrast, and need not be computed."""
         if not contrast or self.family.link:
             return fit.program, torch.arange(fit.program.size)
-        program = Program(Add(*(node for node in fit.program.addends if node.reads_action)))
+        program = fit.program.effect
         spans = {(site.node, site.key): site.span for site in fit.program.sites}
         index = [
             i for site in program.sites for i in range(fit.program.size)[spans[site.node, site.key]]

@@ -8,12 +8,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from causal_ppl.frames.treatments import Action
-from causal_ppl.inference.estimation.estimates import Draws, Estimate
-from causal_ppl.inference.estimation.nuisance import Nuisance, Scores
+from causal_ppl.inference.estimation.estimands import MeanOutcome, target_tilt
+from causal_ppl.inference.estimation.estimates import Estimate, Estimates
+from causal_ppl.inference.estimation.nuisance import Nuisance
+from causal_ppl.inference.estimation.scores import Estimand
 from causal_ppl.runtime import warn
-
-TARGETS = ("all", "treated", "control", "overlap")
 
 
 @dataclass(frozen=True)
@@ -24,85 +23,58 @@ class Groups:
     labels: pd.Index
 
 
-def average_outcomes(nuisance: Nuisance, actions: Sequence[Action], index: pd.Index) -> Draws:
+def average_outcomes(
+    nuisance: Nuisance, estimands: Sequence[Estimand], index: pd.Index
+) -> Estimates:
     """The mean outcome if everyone got each action."""
-    log, estimates, unseen = nuisance.log, [], []
-    for action in actions:
-        scores = nuisance.scores(*action)
-        estimates.append(Estimate.mean(scores.value[:, 0], log.weight, scores.doubt[:, 0]))
-        unseen.append(_model_only(scores, log.weight))
-    return replace(Draws.of(estimates, index, log.cluster), extra={"model_only": np.array(unseen)})
-
-
-def _model_only(scores: Scores, weight: Tensor) -> float:
-    """The share of the estimate that no logged action corrects."""
-    return round(float(weight @ (1 - scores.reach).clamp(0, 1) / weight.sum()), 3)
+    weight, estimates, model_only = nuisance.log.weight, [], []
+    for estimand in estimands:
+        score = estimand.score(nuisance)
+        estimates.append(score.mean(weight))
+        model_only.append(round(score.corrections[0].model_only(weight), 3))
+    return replace(Estimates.of(estimates, index), extra={"model_only": np.array(model_only)})
 
 
 def average_effects(
     nuisance: Nuisance,
-    actions: Sequence[Action],
-    baseline: Action,
+    estimands: Sequence[MeanOutcome],
+    baseline: Estimand,
     index: pd.Index,
     target: str = "all",
     groups: Groups | None = None,
     ratio: bool = False,
-) -> Draws:
+) -> Estimates:
     """The contrast of each constant plan with the baseline's, in each group."""
-    log, reference = nuisance.log, nuisance.scores(*baseline)
+    log, reference = nuisance.log, baseline.score(nuisance)
     estimates, sizes = [], []
-    for action in actions:
-        scores = nuisance.scores(*action)
-        tilt, base = target_tilt(nuisance, action[0], target)
+    for estimand in estimands:
+        tilt, population = target_tilt(nuisance, int(estimand.option), target)
+        sides = [score.tilted(tilt, population) for score in (estimand.score(nuisance), reference)]
         for group in range(len(groups.labels)) if groups else [None]:
             inside = groups.codes == group if groups else torch.ones_like(log.treated)
-            weight = log.weight * inside
-            means = [
-                Estimate.mean(
-                    base * side.model[:, 0] + tilt * side.weight * side.residual[:, 0],
-                    weight,
-                    tilt * side.doubt[:, 0],
-                    base,
-                )
-                for side in (scores, reference)
-            ]
-            estimate = _ratio(means, log.cluster) if ratio else means[0] - means[1]
-            if min(int(side.weight[inside].count_nonzero()) for side in (scores, reference)) < 2:
+            means = [side.mean(log.weight * inside) for side in sides]
+            if not all(np.isfinite(mean.sd) for mean in means):
+                unit = "rows" if log.cluster is None else "clusters"
                 warn(
-                    "A group has fewer than two rows in an arm, so its effect comes from the "
-                    "outcome model alone and has no interval. Merge small groups."
+                    f"{'A group has' if groups else 'There are'} fewer than two {unit} with an "
+                    "arm or dose, or no events at all, so an effect has no interval. Merge small "
+                    "groups, or add rows."
                 )
-                estimate = estimate.unbounded()
-            estimates.append(estimate)
-            sizes.append(int((inside & (base != 0)).sum()))
+            estimates.append(_ratio(means) if ratio else means[0] - means[1])
+            sizes.append(int((inside & (population != 0)).sum()))
     if groups:
         index = pd.MultiIndex.from_product([index, groups.labels])
-    return replace(
-        Draws.of(estimates, index, log.cluster), positive=ratio, extra={"n": np.array(sizes)}
-    )
+    return replace(Estimates.of(estimates, index), positive=ratio, extra={"n": np.array(sizes)})
 
 
-def target_tilt(nuisance: Nuisance, option: int, target: str) -> tuple[Tensor, Tensor]:
-    """The target population's weight on each row, and its first-order unbiased counterpart."""
-    log = nuisance.log
-    if target == "all":
-        return torch.ones_like(log.weight), torch.ones_like(log.weight)
-    treated, control = nuisance.probability(option)[0], nuisance.probability(0)[0]
-    is_treated, is_control = (log.option == option).double(), (log.option == 0).double()
-    if target == "overlap":
-        both = treated + control
-        return treated * control / both, (
-            is_treated * control**2 + is_control * treated**2
-        ) / both**2
-    return (treated, is_treated) if target == "treated" else (control, is_control)
-
-
-def _ratio(means: list[Estimate], cluster: Tensor | None) -> Estimate:
+def _ratio(means: list[Estimate]) -> Estimate:
     estimate = Estimate.through(lambda pair: pair[0] / pair[1], means)
-    if means[1].is_clear_of_zero(cluster):
+    if all(mean.bounds[0] >= 0 for mean in means):
+        estimate = replace(estimate, bounds=(0.0, np.inf))
+    if means[1].is_clear_of_zero:
         return estimate
     warn(
-        f"The baseline mean ({means[1].value:.3g}) cannot be told from zero, so the ratio has no "
-        "finite interval. Use scale='difference'."
+        f"The baseline mean ({means[1].value:.3g}, sd {means[1].sd:.2g}) is not significantly "
+        "different from zero, so the ratio has no finite interval. Use scale='difference'."
     )
     return estimate.unbounded()

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,27 +13,66 @@ from torch import Tensor
 
 BOOTSTRAP_GROUPS = 500
 
+Bounds = tuple[float, float]
+NO_BOUNDS = (-np.inf, np.inf)
+
+
+def bounds_of_sum(weights: Sequence[float], bounds: Sequence[Bounds]) -> Bounds:
+    """The range of a weighted sum of bounded quantities."""
+    ends = [
+        sorted((w * low, w * high)) for w, (low, high) in zip(weights, bounds, strict=True) if w
+    ]
+    return sum(end[0] for end in ends), sum(end[1] for end in ends)
+
 
 @dataclass(frozen=True)
 class Estimate:
-    """A number, each row's part in its error, and `doubt`: error that the rows cannot show.
+    """A number, and how far leaving out each independent unit (a cluster or a row) moves it.
 
-    Doubt is the outcome model's own uncertainty where no logged action corrects it.
+    `unseen_error` is the part of its standard error that the rows cannot show: extrapolation by
+    the outcome model, and events too rare to have occurred.
     """
 
     value: float
     influence: Tensor
-    doubt: float = 0.0
+    unseen_error: float = 0.0
+    effective_units: float = np.inf
+    bounds: Bounds = NO_BOUNDS
+
+    @classmethod
+    def of(
+        cls, value: float, influence: Tensor, share: Tensor, cluster: Tensor | None
+    ) -> "Estimate":
+        """From each row's influence, and its share of the weight.
+
+        A unit pulls the estimate toward itself by its share, which the jackknife undoes.
+        """
+        if cluster is not None:
+            influence, share = (torch.bincount(cluster, part) for part in (influence, share))
+        if not share.max() < 1 - 1e-9:
+            return cls(value, torch.zeros_like(influence), np.inf)
+        return cls(value, influence / (1 - share), effective_units=1 / float(share @ share))
 
     @classmethod
     def mean(
-        cls, scores: Tensor, weight: Tensor, doubt: Tensor | None = None, base: Tensor | float = 1.0
+        cls, scores: Tensor, weight: Tensor, cluster: Tensor | None, base: Tensor | float = 1.0
     ) -> "Estimate":
         """The weighted mean of `scores`, over that of `base`."""
-        total = (weight * base).sum()
+        mass = weight * base
+        total = mass.sum()
         value = weight @ scores / total
-        unseen = 0.0 if doubt is None else float(weight @ doubt / total)
-        return cls(float(value), weight * (scores - value * base) / total, unseen)
+        return cls.of(float(value), (weight * scores - value * mass) / total, mass / total, cluster)
+
+    @classmethod
+    def weighted_sum(cls, weights: Sequence[float], parts: Sequence["Estimate"]) -> "Estimate":
+        pairs = [(weight, part) for weight, part in zip(weights, parts, strict=True) if weight]
+        return cls(
+            sum(weight * part.value for weight, part in pairs),
+            sum((w * part.influence for w, part in pairs), torch.zeros_like(parts[0].influence)),
+            sum(abs(weight) * part.unseen_error for weight, part in pairs),
+            min((part.effective_units for _, part in pairs), default=np.inf),
+            bounds_of_sum(weights, [part.bounds for part in parts]),
+        )
 
     @classmethod
     def through(
@@ -39,71 +80,77 @@ class Estimate:
     ) -> "Estimate":
         """A smooth function of estimates, by the delta method."""
         with torch.enable_grad():
-            point = torch.tensor(
-                [part.value for part in parts], dtype=torch.float64
-            ).requires_grad_()
+            values = [part.value for part in parts]
+            point = torch.tensor(values, dtype=torch.float64, requires_grad=True)
             value = function(point)
-            slopes = torch.autograd.grad(value, point)[0].tolist()
-        pairs = list(zip(slopes, parts, strict=True))
-        influence = sum(
-            (slope * part.influence for slope, part in pairs[1:]), slopes[0] * parts[0].influence
-        )
-        doubt = sum(abs(slope) * part.doubt for slope, part in pairs if slope)
-        return cls(value.item(), influence, doubt)
+            gradient = torch.autograd.grad(value, point)[0].tolist()
+        return replace(cls.weighted_sum(gradient, parts), value=value.item(), bounds=NO_BOUNDS)
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         same = self.value == other.value and self.influence.equal(other.influence)
-        doubt = 0.0 if same else float(np.hypot(self.doubt, other.doubt))
-        return Estimate(self.value - other.value, self.influence - other.influence, doubt)
+        unseen = 0.0 if same else float(np.hypot(self.unseen_error, other.unseen_error))
+        return replace(Estimate.weighted_sum((1, -1), (self, other)), unseen_error=unseen)
 
     def unbounded(self) -> "Estimate":
         """The same number, for which the rows support no interval."""
-        return replace(self, doubt=np.inf)
+        return replace(self, unseen_error=np.inf)
 
-    def is_clear_of_zero(self, cluster: Tensor | None) -> bool:
-        table = Draws.of([self], pd.RangeIndex(1), cluster).table(0.95)
-        return bool(table.lower.iloc[0] > 0 or table.upper.iloc[0] < 0)
+    @cached_property
+    def _spread(self) -> tuple[float, float]:
+        size = self.influence.abs()
+        units = max(int((size > 1e-9 * size.max()).sum()), 2)
+        squares = size.square() * (units - 1) / units
+        seen = float(squares.sum())
+        variance = seen + self.unseen_error**2
+        unevenness = 0.0
+        if 0 < variance < np.inf:
+            unevenness = float((squares / variance).square().sum()) - (seen / variance) ** 2 / units
+        most = min(units - 1, self.effective_units) if seen else np.inf
+        return variance**0.5, min(most, 2 / max(unevenness, 1e-6))
+
+    @property
+    def sd(self) -> float:
+        return self._spread[0]
+
+    @property
+    def df(self) -> float:
+        """Student's degrees of freedom, which fall when a few units dominate."""
+        return self._spread[1]
+
+    @property
+    def is_clear_of_zero(self) -> bool:
+        return bool(abs(self.value) > self.sd * special.stdtrit(self.df, 0.975))
 
 
 @dataclass(frozen=True)
-class Draws:
+class Estimates:
     """Labelled estimates, each with a Student or Normal error."""
 
     index: pd.Index
     estimate: np.ndarray
     sd: np.ndarray
     df: np.ndarray | None = None
-    bounds: tuple[float, float] = (-np.inf, np.inf)
+    bounds: tuple[Any, Any] = NO_BOUNDS  # for all, or an array with one for each
     positive: bool = False  # the error is multiplicative, as for a ratio
     extra: dict[str, np.ndarray] = field(default_factory=dict)
-    parts: np.ndarray | None = field(default=None, metadata={"saved": False})
+    parts: np.ndarray | None = None  # influences by groups of units; never saved
 
     @classmethod
-    def of(cls, estimates: Sequence[Estimate], index: pd.Index, cluster: Tensor | None) -> "Draws":
-        """Cluster-robust errors, with degrees of freedom that fall when few units dominate."""
-        variances, freedom, parts = [], [], []
-        for estimate in estimates:
-            sums = estimate.influence
-            if cluster is not None:
-                sums = torch.bincount(cluster, sums.nan_to_num())
-            units = max(int((sums.abs() > 1e-9 * sums.abs().max()).sum()), 2)
-            spread = float(sums @ sums)
-            unevenness = float((sums**2 / spread).square().sum()) - 1 / units if spread else 0.0
-            variances.append(spread * units / (units - 1) + estimate.doubt**2)
-            freedom.append(min(units - 1, 2 / max(unevenness, 1e-12)))
-            groups = torch.arange(len(sums), device=sums.device) % BOOTSTRAP_GROUPS
-            parts.append(torch.bincount(groups, sums).cpu().numpy())
-        values = np.array([estimate.value for estimate in estimates])
-        return cls(index, values, np.sqrt(variances), np.array(freedom), parts=np.stack(parts, 1))
+    def of(cls, estimates: Sequence[Estimate], index: pd.Index) -> "Estimates":
+        value, sd, df, low, high = np.array([(e.value, e.sd, e.df, *e.bounds) for e in estimates]).T
+        first = estimates[0].influence
+        groups = torch.arange(len(first), device=first.device) % BOOTSTRAP_GROUPS
+        parts = np.stack([torch.bincount(groups, e.influence).cpu().numpy() for e in estimates], 1)
+        return cls(index, value.clip(low, high), sd, df, (low, high), parts=parts)
 
     def table(self, prob: float) -> pd.DataFrame:
         if not isinstance(prob, float) or not 0 < prob < 1:
             raise ValueError(f"`prob` must lie between 0 and 1, such as 0.95, not {prob!r}.")
         tail = (1 + prob) / 2
-        reach = self.sd * (
+        margin = self.sd * (
             special.ndtri(tail) if self.df is None else special.stdtrit(self.df, tail)
         )
-        lower, upper = self._shifted(-reach), self._shifted(reach)
+        lower, upper = self._shifted(-margin), self._shifted(margin)
         columns = {"estimate": self.estimate, "sd": self.sd, "lower": lower, "upper": upper}
         return pd.DataFrame(columns | self.extra, index=self.index)
 

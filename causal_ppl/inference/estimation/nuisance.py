@@ -1,4 +1,4 @@
-"""The outcome and logging models together, cross-fitted, and their doubly robust scores."""
+"""The outcome and logging models together, and cross-fitting them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,13 +11,16 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from causal_ppl.frames.doses import Doses
+from causal_ppl.frames.known import is_uniform
 from causal_ppl.frames.log import Log
-from causal_ppl.inference.assignment.dose_weights import bandwidth, dose_weights
+from causal_ppl.frames.schema import Schema
+from causal_ppl.frames.treatments import Action
 from causal_ppl.inference.assignment.propensities import LoggingPolicy, fit_logging_policy
 from causal_ppl.inference.ensemble.learning import Recipe, synthesise
 from causal_ppl.inference.ensemble.mixture import Mixture
-from causal_ppl.models.families import Family
-from causal_ppl.runtime import chunks, draw_seed, run_all
+from causal_ppl.inference.estimation.rare_events import RareEvents
+from causal_ppl.models.families import Family, choose_family
+from causal_ppl.runtime import draw_seed, run_all
 
 FOLDS, LARGE_FOLDS, LARGE_ROWS = 5, 2, 20_000
 
@@ -33,6 +36,10 @@ class Models:
         """Expected outcomes, shaped (rows, outcomes), for a log with its propensity columns."""
         return torch.stack([mixture.predict(log) for mixture in self.outcomes], 1)
 
+    def effect(self, log: Log, action: Action, baseline: Action) -> Tensor:
+        log = self.logging.with_features(log)
+        return self.predict(log.given(*action)) - self.predict(log.given(*baseline))
+
 
 @dataclass(frozen=True)
 class Learner:
@@ -43,6 +50,17 @@ class Learner:
     doses: Doses | None
     uniform_option: bool = False
     uniform_dose: bool = False
+
+    @classmethod
+    def default(cls, schema: Schema, log: Log) -> "Learner":
+        """The default search, with each outcome's own family."""
+        return cls(
+            Recipe(are_arms=schema.actions.candidate is None),
+            tuple(choose_family(y, "auto", None).of(y) for y in log.y.T),
+            schema.actions.doses,
+            is_uniform(schema.roles.candidate_propensity),
+            is_uniform(schema.roles.dose_propensity),
+        )
 
     def fit(
         self,
@@ -73,7 +91,7 @@ class Learner:
         return tuple(
             synthesise(
                 log,
-                y,
+                log.y[:, k].contiguous(),
                 family,
                 self.recipe,
                 rng,
@@ -81,23 +99,8 @@ class Learner:
                 like=like.outcomes[k] if like else None,
                 **how,
             )
-            for k, (y, family) in enumerate(zip(log.y.T.contiguous(), self.families, strict=True))
+            for k, family in enumerate(self.families)
         )
-
-
-@dataclass(frozen=True)
-class Scores:
-    """Per row, for one plan: `model + weight * residual` is unbiased for the outcome under it."""
-
-    model: Tensor  # (rows, outcomes)
-    weight: Tensor
-    residual: Tensor  # (rows, outcomes)
-    reach: Tensor  # the mean of `weight` given the covariates; below 1 where it is clipped
-    doubt: Tensor  # (rows, outcomes): the model's error that clipping leaves uncorrected
-
-    @property
-    def value(self) -> Tensor:
-        return self.model + self.weight[:, None] * self.residual
 
 
 @dataclass(frozen=True)
@@ -137,6 +140,13 @@ class Nuisance:
     def residual(self) -> Tensor:
         return self.each(lambda models, log, _: [log.y - models.predict(log)])[0]
 
+    @cached_property
+    def rare_events(self) -> RareEvents:
+        return RareEvents.of(self.log.y, [mixture.family for mixture in self.models[0].outcomes])
+
+    def only(self, rows: Tensor) -> "Nuisance":
+        return Nuisance(self.log[rows], self.fold[rows], self.models)
+
     def probability(self, option: Tensor | int) -> tuple[Tensor, Tensor]:
         """P(option) for each row, as it is and as clipped."""
         wanted = self.log.given(option).option
@@ -145,49 +155,11 @@ class Nuisance:
         )
         return raw, clipped
 
-    def scores(self, option: Tensor | int, dose: Tensor | float = 0.0) -> Scores:
-        """Doubly robust scores of giving each row this option and dose."""
-        plan = self.log.given(option, dose)
-        raw, clipped = self.probability(plan.option)
-        width = bandwidth(int(self.log.treated.sum()))
-
-        def of_fold(models: Models, log: Log, rows: Tensor) -> list[Tensor]:
-            planned, logging = log.given(plan.option[rows], plan.dose[rows]), models.logging
-            ever = torch.cat([log.weight.new_ones(1), logging.option.shares.to(log.weight)]) > 1e-9
-            weight = (log.option == planned.option) / clipped[rows]
-            reach = ever[planned.option] * raw[rows] / clipped[rows]
-            if logging.doses is not None and planned.treated.any():
-                dosed = [
-                    _dosed(logging, log[part], planned[part], width)
-                    for part in chunks(len(log), 200)
-                ]
-                weight = weight * torch.cat([pair[0] for pair in dosed])
-                reach = reach * torch.cat([pair[1] for pair in dosed])
-            doubt, far = torch.zeros_like(log.y), reach < 0.95
-            if far.any():
-                spreads = [mixture.moments(planned[far])[1].sqrt() for mixture in models.outcomes]
-                doubt[far] = (1 - reach[far, None]) * torch.stack(spreads, 1)
-            return [models.predict(planned), weight, reach, doubt]
-
-        model, weight, reach, doubt = self.each(of_fold)
-        return Scores(model, weight, self.residual, reach, doubt)
-
-
-def _dosed(logging: LoggingPolicy, log: Log, planned: Log, width: float) -> tuple[Tensor, Tensor]:
-    assert logging.doses is not None
-    cells = logging.cells(log.x.double(), log.options[planned.option])
-    known = log.known.get("dose")
-    if known is None and logging.uniform_dose and not logging.doses.discrete:
-        size = (logging.doses.upper - logging.doses.lower) * logging.doses.feature.scale
-        known = (cells[0] / size.where(size > 0, 1.0).to(cells))[logging.doses.cell(log.dose)]
-    weight, reach = dose_weights(logging.doses, cells, log.dose, planned.dose, known, width)
-    return weight.where(planned.treated, 1.0), reach.where(planned.treated, 1.0)
-
 
 def cross_fit(
     log: Log, learner: Learner, like: Models | None, seed: int, n_jobs: int | None, bar: tqdm | None
 ) -> Nuisance:
-    """Refit everything without each fold. Only the kind of skeleton is taken from `like`."""
+    """Refit everything without each fold. Only the kind of base model is taken from `like`."""
     rng = np.random.default_rng(seed)
     fold = log.folds(FOLDS if len(log) <= LARGE_ROWS else LARGE_FOLDS, rng)
     tasks = [(learner, log[fold != k], draw_seed(rng), like) for k in range(int(fold.max()) + 1)]

@@ -1,4 +1,4 @@
-"""The one program trainer: damped Gauss-Newton, with scales tuned by the Laplace evidence."""
+"""The one program trainer: damped Gauss-Newton, with scales tuned by the marginal likelihood."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,12 +10,13 @@ from torch import Tensor
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.models.families import Noise
 from causal_ppl.models.likelihood import Likelihood
-from causal_ppl.models.primitive import Params, Primitive
+from causal_ppl.models.primitive import Primitive
+from causal_ppl.models.priors import Params
 from causal_ppl.models.program import Program
 
 # Degrees of freedom of the Student prior that lets single columns stand out.
 SPARSE_DF = 2.0
-# Networks need some steps to find structure before the evidence may shrink them.
+# Networks need some steps to find structure before the marginal likelihood may shrink them.
 UNTUNED_STEPS = 6
 # Past this many multiplications a step's curvature comes from a sample of the rows.
 CURVATURE_WORK = 1e8
@@ -30,8 +31,8 @@ STEPS = 30
 class Fit:
     """A program with a Gaussian posterior.
 
-    `loss` is minus the log evidence, `training_loss` minus the log likelihood, and `cost` minus
-    the log prior of the program, all in nats.
+    `loss` is minus the log marginal likelihood, `training_loss` minus the log likelihood, and
+    `cost` minus the log prior of the program, all in nats.
     """
 
     program: Program
@@ -98,20 +99,22 @@ def fit_program(
     tolerance = TOLERANCE * (1 if linear else 4) * np.clip(len(likelihood) / 1_000, 1, 5)
     best, stalled = np.inf, 0
     for step in range(steps):
-        slope, curvature, pull, stiffness = problem.expand(mean, value, noise)
+        gradient, curvature, penalty_gradient, penalty_hessian = problem.expand(mean, value, noise)
         anchor = None if linear else mean
         factor = jacobians.factorised(curvature, precision)
         curvature.diagonal().add_(precision)
-        slope = slope + pull - precision * mean
+        gradient = gradient + penalty_gradient - precision * mean
         training_loss = -float(likelihood.log_prob(value, noise))
         energy = training_loss + problem.restraint(mean, precision)
         for _ in range(8):
             damped = factor
-            if damping > NO_DAMPING or stiffness is not None:
-                matrix = curvature.clone() if stiffness is None else curvature + stiffness
+            if damping > NO_DAMPING or penalty_hessian is not None:
+                matrix = (
+                    curvature.clone() if penalty_hessian is None else curvature + penalty_hessian
+                )
                 matrix.diagonal().add_(damping)
                 damped = torch.linalg.cholesky(matrix)
-            trial = mean + torch.cholesky_solve(slope[:, None], damped)[:, 0]
+            trial = mean + torch.cholesky_solve(gradient[:, None], damped)[:, 0]
             trial_value = jacobians.values(program, trial, likelihood)
             trial_loss = -float(likelihood.log_prob(trial_value, noise))
             if trial_loss + problem.restraint(trial, precision) <= energy + 1e-3:
@@ -167,15 +170,17 @@ class _Problem:
         """Gradient and curvature of the likelihood, then of the penalties."""
         program, likelihood = self.program, self.likelihood
         if self.sample is None:
-            slope, curvature = jacobians.expansion(program, flat, likelihood, value, noise)
+            gradient, curvature = jacobians.expansion(program, flat, likelihood, value, noise)
         else:
             rows, sample = self.sample
             curvature = jacobians.expansion(program, flat, sample, value[rows], noise)[1]
-            slope = jacobians.gradient(program, flat, likelihood, likelihood.score(value, noise)[0])
+            gradient = jacobians.gradient(
+                program, flat, likelihood, likelihood.score(value, noise)[0]
+            )
         if not self.penalised:
-            return slope, curvature, 0.0, None
+            return gradient, curvature, 0.0, None
         rates = torch.autograd.functional.jacobian(self.penalties, flat, vectorize=True)
-        return slope, curvature, -self.penalties(flat) @ rates, rates.T @ rates
+        return gradient, curvature, -self.penalties(flat) @ rates, rates.T @ rates
 
 
 def _tuned(program: Program, mean: Tensor, precision: Tensor, resolved: Tensor) -> Tensor:

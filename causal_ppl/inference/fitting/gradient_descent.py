@@ -1,33 +1,21 @@
 """Stochastic gradient descent, for the propensity networks and the policy."""
 
-from collections.abc import Iterable
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from causal_ppl.models.primitive import Prior
+from causal_ppl.models.priors import Params, Prior
 
 
-class Adam:
-    """Adam on a list of tensors. The first use of torch.optim imports its compiler: over 1 s."""
+def adam(params: Params, rate: float) -> torch.optim.Adam:
+    """Runs last a few hundred steps, so the squared gradients get a short memory."""
+    return torch.optim.Adam(params.values(), rate, betas=(0.9, 0.99), eps=1e-6, fused=True)
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.tensors = list(tensors)
-        self.moments = [[torch.zeros_like(tensor) for tensor in self.tensors] for _ in range(2)]
-        self.steps = 0
 
-    def step(self, loss: Tensor, rate: float) -> None:
-        slopes = torch.autograd.grad(loss, self.tensors, materialize_grads=True)
-        self.steps += 1
-        rate *= (1 - 0.99**self.steps) ** 0.5 / (1 - 0.9**self.steps)
-        with torch.no_grad():
-            for tensor, slope, first, second in zip(
-                self.tensors, slopes, *self.moments, strict=True
-            ):
-                first.lerp_(slope, 0.1)
-                second.lerp_(slope * slope, 0.01)
-                tensor.addcdiv_(first, second.sqrt().add_(1e-6), value=-rate)
+def descend(optimiser: torch.optim.Optimizer, loss: Tensor) -> None:
+    optimiser.zero_grad()
+    loss.backward()
+    optimiser.step()
 
 
 def first_values(

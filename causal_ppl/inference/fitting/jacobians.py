@@ -6,16 +6,15 @@ import torch
 from torch import Tensor
 
 from causal_ppl.frames.log import Inputs
-from causal_ppl.inference.fitting.node_jacobians import slopes
+from causal_ppl.inference.fitting.node_jacobians import node_jacobian
 from causal_ppl.models.families import Noise
 from causal_ppl.models.likelihood import Likelihood
-from causal_ppl.models.primitive import Primitive
 from causal_ppl.models.program import Program
 
 
 def width(program: Program) -> int:
     """Roughly how many numbers a forward pass holds per row."""
-    return 32 + 2 * len(program.terms)
+    return 32 + 2 * len(program.rules)
 
 
 def values(program: Program, flat: Tensor, likelihood: Likelihood) -> Tensor:
@@ -38,21 +37,16 @@ def jacobian(program: Program, flat: Tensor, inputs: Inputs) -> Tensor:
 
     # Rows are independent, so one backward pass gives each row's derivative in each node's value.
     taps = {site.node: result.new_zeros(rows, requires_grad=True) for site in curved.sites}
-    outputs: dict[Primitive, Tensor] = {}
     with torch.enable_grad():
-        for node in curved.nodes:
-            operands = (outputs[operand] for operand in node.operands)
-            outputs[node] = node.compute(params.get(node, {}), inputs, *operands) + taps.get(
-                node, 0
-            )
-        pulls = torch.autograd.grad(
+        outputs = curved.outputs(params, inputs, taps)
+        adjoints = torch.autograd.grad(
             outputs[curved.root].sum(), [*taps.values()], materialize_grads=True
         )
-    for node, pull in zip(taps, pulls, strict=True):
+    for node, adjoint in zip(taps, adjoints, strict=True):
         given = [outputs[operand].detach().expand(rows) for operand in node.operands]
-        for key, slope in slopes(node, params[node], inputs, given).items():
+        for key, gradient in node_jacobian(node, params[node], inputs, given).items():
             block = result[spans[node, key]]
-            block.addcmul_(slope.reshape(block.shape), pull)
+            block.addcmul_(gradient.reshape(block.shape), adjoint)
     return result
 
 
@@ -73,10 +67,10 @@ def normal_equations(
     """The log likelihood's gradient and curvature, from blocks of a Jacobian, which it uses up."""
     score, information = likelihood.score(value, noise)
     root, cluster = information.sqrt(), likelihood.log.cluster
-    slope = curvature = value.new_zeros(())
+    gradient = curvature = value.new_zeros(())
     sums = None
     for rows, block in blocks:
-        slope = slope + block @ score[rows].to(block)
+        gradient = gradient + block @ score[rows].to(block)
         block *= root[rows].to(block)
         curvature = curvature + _gram(block).double()
         if cluster is not None:
@@ -88,7 +82,7 @@ def normal_equations(
     if sums is not None:
         shared = sums.double() * likelihood.cluster_precision(information, noise).rsqrt()
         curvature -= shared @ shared.T
-    return slope.double(), curvature
+    return gradient.double(), curvature
 
 
 def factorised(curvature: Tensor, precision: Tensor) -> Tensor:

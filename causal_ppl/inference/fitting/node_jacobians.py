@@ -8,10 +8,13 @@ from torch import Tensor
 
 from causal_ppl.frames.log import Inputs
 from causal_ppl.models.networks import Kernel, Match, Subset
-from causal_ppl.models.primitive import Linear, Params, Primitive
+from causal_ppl.models.primitive import Linear, Primitive
+from causal_ppl.models.priors import Params
 
 
-def slopes(node: Primitive, params: Params, inputs: Inputs, operands: list[Tensor]) -> Params:
+def node_jacobian(
+    node: Primitive, params: Params, inputs: Inputs, operands: list[Tensor]
+) -> Params:
     if isinstance(node, Linear):
         return {"weight": node.features(inputs)}
     # By exact type, since a subclass may compute something else.
@@ -27,18 +30,18 @@ def _by_autograd(node: Primitive, params: Params, inputs: Inputs, operands: list
         }
         total = torch.vmap(node.compute)(views, inputs, *operands).sum()
         found = torch.autograd.grad(total, [*views.values()], materialize_grads=True)
-    return {key: slope.movedim(0, -1) for key, slope in zip(views, found, strict=True)}
+    return {key: gradient.movedim(0, -1) for key, gradient in zip(views, found, strict=True)}
 
 
 def _of_subset(node: Subset, params: Params, inputs: Inputs, operands: list[Tensor]) -> Params:
     hidden = node.layer(params, inputs, *operands)
-    pull = params["output"][:, None] * (1 - hidden**2)
-    found = {"output": hidden, "bias": pull}
+    adjoint = params["output"][:, None] * (1 - hidden**2)
+    found = {"output": hidden, "bias": adjoint}
     if node.columns:
-        columns = inputs.columns(node.columns) * node.steepness(pull)
-        found["input"] = columns.T.contiguous()[:, None] * pull
+        columns = inputs.columns(node.columns) * node.steepness(adjoint)
+        found["input"] = columns.T.contiguous()[:, None] * adjoint
     if operands:
-        found["operand"] = torch.stack(operands)[:, None] * pull
+        found["operand"] = torch.stack(operands)[:, None] * adjoint
     return found
 
 
@@ -59,7 +62,7 @@ def _of_match(node: Match, params: Params, inputs: Inputs, operands: list[Tensor
     }
 
 
-# The search trains these most, and autograd takes several times as long on them.
+# The search trains these most. `python -m benchmarks.derivatives` times them against autograd.
 _BY_HAND: dict[type, Callable[[Any, Params, Inputs, list[Tensor]], Params]] = {
     Subset: _of_subset,
     Kernel: _of_kernel,

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from causal_ppl.frames.log import Inputs, Log, action_columns
+from causal_ppl.inference.assignment.propensities import NEVER
 from causal_ppl.inference.estimation.nuisance import Models
 from causal_ppl.runtime import chunks
 
 SHORTLIST = 24
-REFERENCE_ACTIONS = 256
+BASELINE_ACTIONS = 1_024  # of the logged policy, over which its outcome is averaged
 
 
 @dataclass(frozen=True)
-class Offer:
+class ActionSet:
     """The options and doses to choose among. Row 0 of each table is the control."""
 
     options: Tensor
@@ -27,7 +28,7 @@ class Offer:
 
     @property
     def actions(self) -> int:
-        """How many actions a subject's menu holds."""
+        """How many actions a subject is offered."""
         return min(len(self.options) - 1, SHORTLIST) * len(self.doses)
 
     @classmethod
@@ -39,9 +40,9 @@ class Offer:
         shares: Tensor,
         charges: Tensor,
         doses: Tensor,
-    ) -> "Offer":
+    ) -> "ActionSet":
         """Judge options against the logged ones. `same` is each one's logged number, or -1."""
-        seen = 1 + (shares > 1e-9).nonzero()[:, 0].cpu()
+        seen = 1 + (shares > NEVER).nonzero()[:, 0].cpu()
         is_new = ~torch.isin(same, seen) & (same != 0)
         nearest = seen[torch.cdist(options, logged[seen]).argmin(1)]
         low, high = logged[seen].aminmax(dim=0)
@@ -60,22 +61,22 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Menu:
+class ActionValues:
     """For each subject, a table of options by doses."""
 
     subjects: Log
     option: Tensor  # (rows or 1, options)
-    totals: Tensor  # (totals, rows, options, doses): effects, charges and a one for the share
-    level: Tensor  # (rows, totals): what a budget counts beyond the effects
+    effects: Tensor  # (quantities, rows, options, doses): effects, charges and a one for the share
+    level: Tensor  # (rows, quantities): what a budget counts beyond the effects
     allowed: Tensor
     familiar: Tensor  # (rows,): whether any action is supported
 
-    def __getitem__(self, rows: Tensor) -> "Menu":
+    def __getitem__(self, rows: Tensor) -> "ActionValues":
         option = self.option if len(self.option) == 1 else self.option[rows]
-        return Menu(
+        return ActionValues(
             self.subjects[rows],
             option,
-            self.totals[:, rows],
+            self.effects[:, rows],
             self.level[rows],
             self.allowed[rows],
             self.familiar[rows],
@@ -83,40 +84,56 @@ class Menu:
 
 
 @dataclass(frozen=True)
-class Forecaster:
-    """Builds menus from fitted models. The baseline is the control, a dose, or the log itself."""
+class ActionValueModel:
+    """Values actions by fitted models, against the control, a dose, or the log itself."""
 
     models: Models
     control_dose: float | None = None
 
     @property
+    def baseline(self) -> tuple[int, float] | None:
+        """The option and dose that effects are against, unless that is the logged policy."""
+        if self.control_dose is not None:
+            return 1, self.control_dose
+        return None if self.treats_everyone else (0, 0.0)
+
+    @property
     def treats_everyone(self) -> bool:
         return not self.models.logging.has_control and self.control_dose is None
 
-    def menus(self, subjects: Log, offer: Offer, directions: Tensor) -> Iterator[Menu]:
-        """Menus in chunks. A long catalogue is cut to the best options in each direction."""
-        actions = max(offer.actions, 2 * len(offer.options))
+    def value_chunks(
+        self, subjects: Log, action_set: ActionSet, directions: Tensor
+    ) -> Iterator[ActionValues]:
+        """In chunks of rows. A long catalogue is cut to the best options in each direction."""
+        actions = max(action_set.actions, 2 * len(action_set.options))
         for rows in chunks(len(subjects), 64 + 4 * actions):
-            yield self._menu(self.models.logging.with_features(subjects[rows]), offer, directions)
+            yield self._action_values(
+                self.models.logging.with_features(subjects[rows]), action_set, directions
+            )
 
-    def menu(self, subjects: Log, offer: Offer, directions: Tensor) -> Menu:
-        parts = list(self.menus(subjects, offer, directions))
+    def action_values(
+        self, subjects: Log, action_set: ActionSet, directions: Tensor
+    ) -> ActionValues:
+        parts = list(self.value_chunks(subjects, action_set, directions))
         option = torch.cat([part.option.expand(len(part.level), -1) for part in parts])
-        return Menu(
+        return ActionValues(
             subjects,
-            option[:1] if len(offer.options) <= SHORTLIST + 1 else option,
-            torch.cat([part.totals for part in parts], 1),
+            option[:1] if len(action_set.options) <= SHORTLIST + 1 else option,
+            torch.cat([part.effects for part in parts], 1),
             torch.cat([part.level for part in parts]),
             torch.cat([part.allowed for part in parts]),
             torch.cat([part.familiar for part in parts]),
         )
 
-    def survey(self, subjects: Log, offer: Offer) -> Iterator[Menu]:
-        """Menus that between them list the options for all rows alike; at most a few hundred."""
+    def survey(
+        self, subjects: Log, action_set: ActionSet, options: Tensor
+    ) -> Iterator[ActionValues]:
+        """Values that between them list these options, for all rows alike."""
         subjects = self.models.logging.with_features(subjects)
-        logged = (~offer.is_new).nonzero()[1:, 0]
-        for option in logged[:: -(-len(logged) // REFERENCE_ACTIONS)].split(SHORTLIST):
-            yield self._menu(subjects, offer, None, option.to(subjects.x.device)[None])
+        for part in chunks(len(options), 4 * len(subjects) * len(action_set.doses)):
+            yield self._action_values(
+                subjects, action_set, None, options[None, part].to(subjects.option)
+            )
 
     def _means(self, x: Tensor, options: Tensor, option: Tensor, doses: Tensor) -> Tensor:
         """Shape (outcomes, rows, options, doses), less each outcome's centre to keep its digits."""
@@ -131,11 +148,12 @@ class Forecaster:
             dose = x.new_tensor([self.control_dose or 0.0])
             return self._means(x, subjects.options, first + (not logging.has_control), dose)
         doses = logging.doses.points if logging.doses else x.new_zeros(1)
-        common = logging.option.shares.argsort(descending=True, stable=True).to(x.device)
-        option = 1 + common[None, : max(1, 4 * REFERENCE_ACTIONS // len(doses))]
+        option, stands_for = _representatives(logging.option.shares, BASELINE_ACTIONS // len(doses))
+        option = 1 + option[None].to(subjects.option)
         chance = logging.option.probabilities(subjects.x)[:, option[0] - 1, None]
+        chance = chance * stands_for.to(chance)[:, None]
         if logging.doses:
-            chance = chance * logging.cells(subjects.x[:, None], subjects.options[option])
+            chance = chance * logging.bins(subjects.x[:, None], subjects.options[option])
         means = self._means(x, subjects.options, option, doses) * chance
         return means.sum((2, 3), keepdim=True) / chance.sum((1, 2), keepdim=True)
 
@@ -147,33 +165,34 @@ class Forecaster:
         """Each subject's expected outcomes under the baseline; shape (rows, outcomes)."""
         return self._uncentred(self._baseline(subjects, subjects.inputs(torch.float32).x))
 
-    def _totals(
+    def _effects(
         self,
         subjects: Log,
         x: Tensor,
-        offer: Offer,
+        action_set: ActionSet,
         option: Tensor,
         doses: Tensor,
         baseline: Tensor | float,
     ) -> Tensor:
-        effects = self._means(x, offer.options, option, doses) - baseline
-        charges = (offer.charges.to(x)[option] + subjects.known["charges"].to(x)[:, None]).movedim(
+        assert subjects.charges is not None
+        effects = self._means(x, action_set.options, option, doses) - baseline
+        charges = (action_set.charges.to(x)[option] + subjects.charges.to(x)[:, None]).movedim(
             -1, 0
         )
         rest = torch.cat([charges, charges.new_ones(1, *charges.shape[1:])])[..., None]
         return torch.cat([effects, rest.expand(-1, *effects.shape[1:])])
 
     def _shortlist(
-        self, subjects: Log, x: Tensor, offer: Offer, directions: Tensor, allowed: Tensor
+        self, subjects: Log, x: Tensor, action_set: ActionSet, directions: Tensor, allowed: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Each row's best options at two doses, judged by each outcome's leading fit alone."""
         leading = [replace(m, fits=m.fits[:1], weights=(1.0,)) for m in self.models.outcomes]
         rough = replace(self, models=replace(self.models, outcomes=tuple(leading)))
-        option = torch.arange(1, len(offer.options), device=x.device)[None]
-        few = offer.doses[sorted({len(offer.doses) // 4, 3 * len(offer.doses) // 4})]
+        option = torch.arange(1, len(action_set.options), device=x.device)[None]
+        few = action_set.doses[sorted({len(action_set.doses) // 4, 3 * len(action_set.doses) // 4})]
         gains = [
             torch.tensordot(
-                directions.to(x), rough._totals(subjects, x, offer, option, dose, 0.0), 1
+                directions.to(x), rough._effects(subjects, x, action_set, option, dose, 0.0), 1
             )
             for dose in few.split(1)
         ]
@@ -184,39 +203,55 @@ class Forecaster:
         repeated = torch.cat([torch.zeros_like(allowed[:, :1]), best[:, 1:] == best[:, :-1]], 1)
         return best + 1, allowed.gather(1, best) & ~repeated
 
-    def _menu(
-        self, subjects: Log, offer: Offer, directions: Tensor | None, option: Tensor | None = None
-    ) -> Menu:
+    def _action_values(
+        self,
+        subjects: Log,
+        action_set: ActionSet,
+        directions: Tensor | None,
+        option: Tensor | None = None,
+    ) -> ActionValues:
         logging, x = self.models.logging, subjects.inputs(torch.float32).x
         baseline = self._baseline(subjects, x)
         if option is None:
-            option = torch.arange(1, len(offer.options), device=x.device)[None]
-        logged = offer.logged.to(x.device)
+            option = torch.arange(1, len(action_set.options), device=x.device)[None]
+        logged = action_set.logged.to(x.device)
         allowed = (
             logging.option_support(subjects)[:, logged[option[0]] - 1]
-            & offer.familiar.to(x.device)[option]
+            & action_set.familiar.to(x.device)[option]
         )
         if logging.has_control:
             allowed = allowed & torch.stack(logging.arm_support(subjects)).all(0)[:, None]
         if directions is not None and option.shape[1] > SHORTLIST:
-            option, allowed = self._shortlist(subjects, x, offer, directions, allowed)
+            option, allowed = self._shortlist(subjects, x, action_set, directions, allowed)
         allowed = allowed[..., None]
         if logging.doses:
-            columns = offer.options.to(x)[option]
+            columns = action_set.options.to(x)[option]
             allowed = allowed & logging.dose_support(
-                subjects.x, logged[option], columns, offer.doses.to(x.device)[None]
+                subjects.x, logged[option], columns, action_set.doses.to(x.device)[None]
             )
         if self.control_dose is not None:
-            control = offer.doses.new_tensor([self.control_dose]).to(x.device)
+            control = action_set.doses.new_tensor([self.control_dose]).to(x.device)
             comparable = logging.dose_support(
-                subjects.x, option, offer.options.to(x)[option], control[None]
+                subjects.x, option, action_set.options.to(x)[option], control[None]
             )
-            allowed = allowed & comparable & ((offer.doses.to(control) - control).abs() > 1e-9)
-        totals = self._totals(subjects, x, offer, option, offer.doses, baseline)
-        level = x.new_zeros(len(x), len(totals), dtype=torch.float64)
+            allowed = allowed & comparable & ((action_set.doses.to(control) - control).abs() > 1e-9)
+        effects = self._effects(subjects, x, action_set, option, action_set.doses, baseline)
+        level = x.new_zeros(len(x), len(effects), dtype=torch.float64)
         familiar = allowed.flatten(1).any(1)
         if self.treats_everyone:
             level[:, : len(baseline)] = self._uncentred(baseline)
             # Everyone must get something, even a subject unlike any in the log.
             allowed = allowed | ~familiar[:, None, None]
-        return Menu(subjects, option, totals, level, allowed.expand_as(totals[0]), familiar)
+        return ActionValues(
+            subjects, option, effects, level, allowed.expand_as(effects[0]), familiar
+        )
+
+
+def _representatives(shares: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """All options, or a systematic sample of them by share, and how many each stands for."""
+    if len(shares) <= most:
+        return torch.arange(len(shares)), torch.ones(len(shares))
+    shares = shares.cpu() / shares.sum().cpu()
+    drawn = torch.searchsorted(shares.cumsum(0), (torch.arange(most).to(shares) + 0.5) / most)
+    option, times = drawn.unique(return_counts=True)
+    return option, times / (most * shares[option])

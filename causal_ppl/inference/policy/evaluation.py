@@ -1,6 +1,6 @@
 """The value of plans on rows that neither they nor the outcome models were trained on."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,119 +10,95 @@ import torch
 from torch import Tensor
 
 from causal_ppl.inference.assignment.weights import effective_size, pareto_k
-from causal_ppl.inference.estimation.estimates import Draws, Estimate
-from causal_ppl.inference.estimation.nuisance import Nuisance, Scores
-from causal_ppl.inference.policy.decision_rule import Decider, Plan
+from causal_ppl.inference.estimation.estimands import LoggedOutcome, MeanOutcome
+from causal_ppl.inference.estimation.estimates import NO_BOUNDS, Estimate, Estimates
+from causal_ppl.inference.estimation.nuisance import Nuisance
+from causal_ppl.inference.estimation.scores import Estimand, Score
+from causal_ppl.inference.policy.decision_rule import DecisionRule
+from causal_ppl.inference.policy.plans import StochasticPlan
 from causal_ppl.runtime import warn
 
 MIN_EFFECTIVE_ROWS = 10
 MAX_MODEL_ONLY = 0.1
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """A plan to evaluate. `treat` is the chance of getting the action."""
-
-    treat: Tensor
-    option: Tensor
-    dose: Tensor
-
-    @classmethod
-    def of(cls, plan: Plan) -> "Assignment":
-        return cls(plan.treat.double(), plan.option, plan.dose)
-
-
-@dataclass(frozen=True)
-class Gains:
-    """Per-row scores of each total if the row gets its action instead of the baseline."""
-
-    totals: Tensor
-    doubt: Tensor
-    sides: tuple[Scores, ...]  # the action's, then the baseline's unless that is the log itself
+BUILT_IN_POLICIES = ("learned", "everyone", "best_constant", "random")
 
 
 @dataclass(frozen=True)
 class Value:
-    """A plan's totals, and how well the log supports them."""
+    """A plan's mean effects, and how well the log supports them."""
 
-    totals: list[Estimate]
-    effective_rows: float
+    effects: list[Estimate]
+    ess: float
     pareto_k: float
     model_only: float
 
     @property
     def supported(self) -> bool:
-        return not self.effective_rows < MIN_EFFECTIVE_ROWS and self.model_only <= MAX_MODEL_ONLY
+        return not self.ess < MIN_EFFECTIVE_ROWS and self.model_only <= MAX_MODEL_ONLY
 
 
 @dataclass(frozen=True)
 class Evaluator:
     nuisance: Nuisance
-    decider: Decider
+    decision: DecisionRule
     option_charges: Tensor
 
+    @property
+    def baseline(self) -> Estimand:
+        action = self.decision.value_model.baseline
+        return LoggedOutcome() if action is None else MeanOutcome(*action)
+
     @cached_property
-    def _baseline(self) -> Scores | None:
-        forecaster = self.decider.forecaster
-        if forecaster.treats_everyone:
-            return None
-        if forecaster.control_dose is None:
-            return self.nuisance.scores(0)
-        return self.nuisance.scores(1, forecaster.control_dose)
+    def _baseline_score(self) -> Score:
+        return self.baseline.score(self.nuisance)
 
-    def gains(self, assignment: Assignment) -> Gains:
+    def score(self, plan: StochasticPlan) -> Score:
+        """Of each quantity, if a row gets its action instead of the baseline."""
         log = self.nuisance.log
-        sides = [self.nuisance.scores(assignment.option, assignment.dose)]
-        sides += [self._baseline] if self._baseline else []
-        if not self.decider.reads_gains:
-            sides = [_self_normalised(side, log.y, log.weight * assignment.treat) for side in sides]
-        effects = sides[0].value - (sides[1].value if self._baseline else log.y)
-        charges = self.option_charges.to(effects)[assignment.option] + log.known["charges"]
-        totals = torch.column_stack([effects, charges, torch.ones_like(log.weight)])
-        doubt = torch.nn.functional.pad(
-            torch.stack([side.doubt for side in sides]).sum(0), (0, charges.shape[1] + 1)
-        )
-        return Gains(totals, doubt, tuple(sides))
+        assert log.charges is not None
+        gain = MeanOutcome(plan.option, plan.dose).score(self.nuisance) - self._baseline_score
+        charges = self.option_charges.to(log.weight)[plan.option] + log.charges
+        known = torch.column_stack([charges, torch.ones_like(log.weight)])
+        return gain.with_known(known, [NO_BOUNDS] * charges.shape[1] + [(0, 1)])
 
-    def totals(self, gains: Gains, treat: Tensor) -> list[Estimate]:
-        weight = self.nuisance.log.weight
-        pairs = zip(gains.totals.T, gains.doubt.T, strict=True)
-        return [Estimate.mean(treat * scores, weight, treat * doubt) for scores, doubt in pairs]
+    def mean_effects(self, score: Score, treat: Tensor) -> list[Estimate]:
+        given, weight = score.scaled(treat), self.nuisance.log.weight
+        if not treat.any():  # nothing changes, so nothing is uncertain
+            given = replace(given, corrections=())
+        return [given.mean(weight, unit) for unit in np.eye(self.decision.goal.size).tolist()]
 
-    def value(self, assignment: Assignment) -> Value:
-        gains, weight = self.gains(assignment), self.nuisance.log.weight * assignment.treat
-        totals = self.totals(gains, assignment.treat)
+    def value(self, plan: StochasticPlan, score: Score | None = None) -> Value:
+        score, weight = score or self.score(plan), self.nuisance.log.weight * plan.treat
+        effects = self.mean_effects(score, plan.treat)
         if not weight.any():
-            return Value(totals, np.nan, np.nan, 0.0)
-        ratios = [(weight * side.weight).abs() for side in gains.sides]
-        unseen = torch.stack([(1 - side.reach).clamp(0, 1) for side in gains.sides]).amax(0)
-        return Value(
-            totals,
-            min(map(effective_size, ratios)),
-            pareto_k(ratios[0]),
-            float(weight @ unseen / weight.sum()),
-        )
+            return Value(effects, np.nan, np.nan, 0.0)
+        ratios = [(weight * part.weight).abs() for part in score.corrections]
+        model_only = max(part.model_only(weight) for part in score.corrections)
+        return Value(effects, min(map(effective_size, ratios)), pareto_k(ratios[0]), model_only)
 
-    def objective(self, totals: list[Estimate], per_treated: bool = False) -> Estimate:
-        goal, cluster = self.decider.goal, self.nuisance.log.cluster
-        estimate = Estimate.through(lambda vector: goal.value(vector, per_treated), totals)
+    def objective(self, effects: list[Estimate], per_treated: bool = False) -> Estimate:
+        goal = self.decision.goal
+        if goal.objective.is_linear and not per_treated:
+            coefficients = goal.sign * self.decision.usual_gradient
+            return Estimate.weighted_sum(coefficients.tolist(), effects)
+        estimate = Estimate.through(lambda vector: goal.value(vector, per_treated), effects)
         for part in goal.denominators():
-            below = Estimate.through(lambda v, part=part: part.value(goal.lookup(v)), totals)  # type: ignore[misc]
-            if not below.is_clear_of_zero(cluster):
+            below = Estimate.through(lambda v, part=part: part.value(goal.lookup(v)), effects)  # type: ignore[misc]
+            if not below.is_clear_of_zero:
                 return estimate.unbounded()
         return estimate
 
-    def quantities(self, totals: list[Estimate]) -> dict:
-        named = self.decider.goal.quantities
-        sums = {name: Estimate.through(weights.dot, totals) for name, weights in named.items()}
-        return sums | {"objective": self.objective(totals), "share": totals[-1]}
+    def quantities(self, effects: list[Estimate]) -> dict[Hashable, Estimate]:
+        named = self.decision.goal.quantities
+        sums = {name: Estimate.weighted_sum(w.tolist(), effects) for name, w in named.items()}
+        return sums | {"objective": self.objective(effects), "share": effects[-1]}
 
-    def table(self, plans: Mapping[str, Assignment]) -> Draws:
+    def table(self, plans: Mapping[str, StochasticPlan]) -> Estimates:
         """Every quantity of every plan, and of "learned" less each of the others."""
-        values = {name: self.value(assignment) for name, assignment in plans.items()}
-        estimates = {name: self.quantities(value.totals) for name, value in values.items()}
+        values = {name: self.value(plan) for name, plan in plans.items()}
+        estimates = {name: self.quantities(value.effects) for name, value in values.items()}
         learned = values["learned"]
-        _explain(values, estimates["learned"]["objective"])
+        self._explain(values, estimates["learned"]["objective"])
         for name in [name for name in plans if name != "learned"]:
             other, label = values[name], f"learned - {name}"
             estimates[label] = {
@@ -130,57 +106,34 @@ class Evaluator:
             }
             values[label] = Value(
                 [],
-                np.fmin(learned.effective_rows, other.effective_rows),
+                np.fmin(learned.ess, other.ess),
                 np.fmax(learned.pareto_k, other.pareto_k),
                 max(learned.model_only, other.model_only),
             )
         keys = [(name, quantity) for name, row in estimates.items() for quantity in row]
-        known = {"share", *["cost"] * bool(self.decider.goal.costs)}
+        known = {"share", *["cost"] * bool(self.decision.goal.costs)}
         rows = [
             estimates[n][q] if values[n].supported or q in known else estimates[n][q].unbounded()
             for n, q in keys
         ]
         index = pd.MultiIndex.from_tuples(keys, names=["policy", "quantity"])
-        columns = {
-            "ess": "effective_rows",
-            "pareto_k": "pareto_k",
-            "model_only": "model_only",
-            "supported": "supported",
-        }
         extra = {
-            label: np.array([getattr(values[n], part) for n, _ in keys])
-            for label, part in columns.items()
+            column: np.array([getattr(values[name], column) for name, _ in keys])
+            for column in ("ess", "pareto_k", "model_only", "supported")
         }
-        return replace(Draws.of(rows, index, self.nuisance.log.cluster), extra=extra)
+        return replace(Estimates.of(rows, index), extra=extra)
 
-
-def _self_normalised(scores: Scores, y: Tensor, weight: Tensor) -> Scores:
-    """Inverse-propensity weighting is the doubly robust score of a constant outcome model."""
-    ratio = weight * scores.weight
-    mean = ratio @ y / ratio.sum() if ratio.any() else y.mean(0)
-    return replace(scores, model=mean.expand_as(y), residual=y - mean)
-
-
-def _explain(values: Mapping[str, Value], objective: Estimate) -> None:
-    for name, value in values.items():
-        if not value.supported and name not in ("random", "best_constant", "everyone"):
-            warn(
-                f"The log cannot support a value for the plan {name!r}: it rests on "
-                f"{value.effective_rows:.0f} effective rows, and {value.model_only:.0%} of it on "
-                "actions that similar subjects rarely got. Its intervals are unbounded. Evaluate "
-                "on more rows, or log this plan's actions at random."
-            )
-    if np.isinf(objective.doubt):
-        warn(
-            "A denominator of the objective cannot be told from zero, so it has no finite interval."
-        )
-
-
-def shuffled(plan: Plan, order: Tensor) -> Assignment:
-    """The plan's share and mix of actions, dealt out without regard to the subject."""
-    given = order[plan.treat[order]] if plan.treat.any() else order
-    source = torch.empty_like(order)
-    source[order.flip(0)] = given.repeat(-(-len(order) // len(given)))[: len(order)].roll(1)
-    return Assignment(
-        plan.treat.double().mean().expand(len(plan)), plan.option[source], plan.dose[source]
-    )
+    def _explain(self, values: Mapping[str, Value], objective: Estimate) -> None:
+        for name, value in values.items():
+            if not value.supported and name not in BUILT_IN_POLICIES[1:]:
+                warn(
+                    f"The log cannot support a value for the plan {name!r}: it rests on "
+                    f"{value.ess:.0f} effective rows, and {value.model_only:.0%} of it on actions "
+                    "that similar subjects rarely got. Its intervals are unbounded. Evaluate on "
+                    "more rows, or log this plan's actions at random."
+                )
+        if np.isinf(objective.sd) and values["learned"].supported:
+            causes = ["an outcome has no events", "its actions were logged in one cluster only"]
+            if self.decision.goal.denominators():
+                causes.insert(0, "a denominator is not significantly different from zero")
+            warn(f"The plan's objective has no finite interval: {', or '.join(causes)}.")

@@ -1,4 +1,4 @@
-"""CTPM's way from rows to a `Strategy`: outcome models, then the policy."""
+"""CTPM's way from rows to a `TrainedPolicy`: outcome models, then the policy."""
 
 from dataclasses import dataclass, replace
 
@@ -9,13 +9,13 @@ from tqdm.auto import tqdm
 
 from causal_ppl.frames.log import Log
 from causal_ppl.inference.estimation.nuisance import Learner, Models
-from causal_ppl.inference.policy.action_values import Forecaster, Offer
+from causal_ppl.inference.policy.action_values import ActionSet, ActionValueModel
 from causal_ppl.inference.policy.allocation import Allocator, Limits
-from causal_ppl.inference.policy.decision_rule import Decider
+from causal_ppl.inference.policy.constant_actions import SUBJECTS, ConstantActions, survey_constants
+from causal_ppl.inference.policy.decision_rule import DecisionRule
 from causal_ppl.inference.policy.trained_policy import (
     TRAINING_ROWS,
-    Constants,
-    Strategy,
+    TrainedPolicy,
     acting_view,
     experience_of,
     training_rows,
@@ -34,7 +34,7 @@ from causal_ppl.runtime import draw_seed
 
 
 @dataclass(frozen=True)
-class Procedure:
+class PolicyLearner:
     """Everything about CTPM's training that does not depend on which rows it gets."""
 
     learner: Learner
@@ -49,16 +49,16 @@ class Procedure:
     restarts: int
 
     def fit(
-        self, log: Log, seed: int, like: Strategy | None, n_jobs: int | None, bar: tqdm | None
-    ) -> Strategy:
+        self, log: Log, seed: int, like: TrainedPolicy | None, n_jobs: int | None, bar: tqdm | None
+    ) -> TrainedPolicy:
         rng = np.random.default_rng(seed)
         models, featured = self.learner.fit(
             log, draw_seed(rng), like.models if like else None, "lean", n_jobs, bar
         )
         acting = models if self.columns is None else self._projected(models, featured, rng)
-        forecaster, doses = Forecaster(acting, self.control_dose), self.learner.doses
+        value_model, doses = ActionValueModel(acting, self.control_dose), self.learner.doses
         options = log.options.cpu()
-        offer = Offer.of(
+        action_set = ActionSet.of(
             options,
             torch.arange(len(options)),
             options,
@@ -66,11 +66,13 @@ class Procedure:
             self.option_charges,
             doses.points if doses else options.new_zeros(1),
         )
-        rows = training_rows(log, offer, rng)
-        decider, constants = self._untrained(forecaster, acting_view(rows, self.columns), offer)
-        experience = experience_of(decider, offer, models, rows, self.columns)
-        decider = train_policy(decider, experience, offer, self.restarts, rng, bar)
-        return Strategy(models, decider, offer, constants, self.columns)
+        rows = training_rows(log, action_set, rng)
+        decision, constants = self._untrained(
+            value_model, acting_view(rows, self.columns), action_set
+        )
+        experience = experience_of(decision, action_set, models, rows, self.columns)
+        decision = train_policy(decision, experience, action_set, self.restarts, rng, bar)
+        return TrainedPolicy(models, decision, action_set, constants, self.columns)
 
     def _projected(self, models: Models, log: Log, rng: np.random.Generator) -> Models:
         """Models of the adjusted effects that read the policy covariates alone.
@@ -92,42 +94,29 @@ class Procedure:
         return Models(seen, learner.outcomes(imagined, seen, rng, effort="lean"))
 
     def _untrained(
-        self, forecaster: Forecaster, subjects: Log, offer: Offer
-    ) -> tuple[Decider, Constants]:
-        """A decider that knows the scale of each total, and the best single actions."""
-        goal, few = self.goal, subjects[:1_000]
-        menus = list(forecaster.survey(few, offer))
-        units = (
-            torch.cat([menu.totals.flatten(1) for menu in menus], 1)
-            .square()
-            .mean(1)
-            .sqrt()
-            .double()
-            .cpu()
-        )
+        self, value_model: ActionValueModel, subjects: Log, action_set: ActionSet
+    ) -> tuple[DecisionRule, ConstantActions]:
+        """A decision rule that knows the scale of each quantity, and the best single actions."""
+        goal, few = self.goal, subjects[:SUBJECTS]
+        constants, units = survey_constants(value_model, few, action_set, goal)
         spreads = torch.cat([few.y.std(0).cpu(), units.new_ones(len(units) - few.y.shape[1])])
         units = torch.maximum(units, 1e-4 * spreads)
-        parts = [Constants.of(menu, offer) for menu in menus]
-        option, dose, totals = (
-            torch.cat([getattr(part, name) for part in parts])
-            for name in ("option", "dose", "totals")
-        )
-        constants = Constants(option, dose, totals, parts[0].level)
-        policy = Policy(subjects.x.shape[1] + goal.size, self._chain(offer))
+        policy = Policy(subjects.x.shape[1] + goal.size, self._chain(action_set))
         ones = torch.ones_like(units)
-        decider = Decider(
-            forecaster, goal, policy, {}, goal.direction(units), units, ones, self.pair_columns
+        decision = DecisionRule(
+            value_model, goal, policy, {}, goal.gradient(units), units, ones, self.pair_columns
         )
         if not goal.objective.is_linear:
-            plain = replace(decider, policy=Policy(policy.inputs, ()))
-            limits = Limits.of(plain, None if forecaster.treats_everyone else 0.3, None)
-            decider = replace(
-                decider, usual_worth=Allocator(plain, offer, limits).prices(few, len(few)).worth
+            plain = replace(decision, policy=Policy(policy.inputs, ()))
+            limits = Limits.of(plain, None if value_model.treats_everyone else 0.3, None)
+            decision = replace(
+                decision,
+                usual_gradient=Allocator(plain, action_set, limits).prices(few, len(few)).gradient,
             )
-        return replace(decider, reads_gains=self.doubly_robust), constants
+        return replace(decision, reads_gains=self.doubly_robust), constants
 
-    def _chain(self, offer: Offer) -> list[PolicyFactor]:
-        width = len(self.pair_columns) or offer.options.shape[1] - 2
+    def _chain(self, action_set: ActionSet) -> list[PolicyFactor]:
+        width = len(self.pair_columns) or action_set.options.shape[1] - 2
         factors: list[PolicyFactor] = [SubjectPrior()]
         if width:
             factors.append(MatchingPrior(features=width, pairs=bool(self.pair_columns)))

@@ -12,13 +12,21 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from causal_ppl.inference.estimation.nuisance import Nuisance
-from causal_ppl.inference.fitting.gradient_descent import Adam, clearly_positive, first_values
-from causal_ppl.inference.policy.action_values import Menu, Offer
-from causal_ppl.inference.policy.decision_rule import Decider
+from causal_ppl.inference.estimation.scores import doubly_robust
+from causal_ppl.inference.fitting.gradient_descent import (
+    adam,
+    clearly_positive,
+    descend,
+    first_values,
+)
+from causal_ppl.inference.policy.action_values import ActionSet, ActionValues
+from causal_ppl.inference.policy.decision_rule import DecisionRule
 from causal_ppl.models.policy import Choice
+from causal_ppl.runtime import own_pyro
 
 BATCH_CELLS = 40_000
 IMITATION_STEPS, STEPS, CHECK_EVERY, PATIENCE = 60, 300, 20, 2
+RATE = 0.05
 SOFTNESS = 0.3  # of the targets that the factors first imitate, in typical gains
 VALIDATION_SHARE = 0.25
 
@@ -27,41 +35,50 @@ Reward = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Experience:
-    """Training rows: their menus, and the logged corrections to what the menus expect."""
+    """Training rows: their action values, and the logged corrections to those."""
 
-    menu: Menu
+    action_values: ActionValues
     logged: Tensor  # (rows, options, doses): 1 / probability at the logged action, else 0
     chance: Tensor  # (rows, options, doses): the logging policy's probabilities
     control: Tensor  # 1 / probability on baseline rows, else 0
-    residual: Tensor  # (rows, totals)
+    residual: Tensor  # (rows, effects)
     weight: Tensor
 
     @classmethod
-    def of(cls, decider: Decider, menu: Menu, offer: Offer, nuisance: Nuisance) -> "Experience":
-        log, forecaster = nuisance.log, decider.forecaster
-        full, acting = nuisance.models[0].logging, forecaster.models.logging
+    def of(
+        cls,
+        decision: DecisionRule,
+        action_values: ActionValues,
+        action_set: ActionSet,
+        nuisance: Nuisance,
+    ) -> "Experience":
+        log, value_model = nuisance.log, decision.value_model
+        full, acting = nuisance.models[0].logging, value_model.models.logging
         inverse = 1 / nuisance.probability(log.option)[1]
-        option = menu.option.expand(len(log), -1)
+        option = action_values.option.expand(len(log), -1)
         hit = (option == log.option[:, None])[..., None]
         chance = (
-            acting.treated(menu.subjects)[:, None]
-            * acting.options(menu.subjects).gather(1, option - 1)
+            acting.treated(action_values.subjects)[:, None]
+            * acting.options(action_values.subjects).gather(1, option - 1)
         )[..., None]
         control = inverse * ~log.treated
         if full.doses is not None:
-            cell = full.doses.cell(log.dose)
-            cells = full.cells(log.x, log.options[log.option]).gather(1, cell[:, None])[:, 0]
-            inverse = inverse / cells.clamp(min=1e-3)
-            hit = hit & (cell[:, None] == torch.arange(len(offer.doses)).to(cell))[:, None]
-            chance = chance * acting.cells(menu.subjects.x[:, None], log.options[menu.option])
-            if forecaster.control_dose is not None:
+            place = full.doses.bin_of(log.dose)
+            inverse = inverse / full.dose_probability(log, log.dose)[1].where(log.treated, 1.0)
+            hit = hit & (place[:, None] == torch.arange(len(action_set.doses)).to(place))[:, None]
+            chance = chance * acting.bins(
+                action_values.subjects.x[:, None], log.options[action_values.option]
+            )
+            if value_model.control_dose is not None:
                 control = inverse * (
-                    cell == full.doses.cell(log.dose.new_tensor([forecaster.control_dose]))
+                    place == full.doses.bin_of(log.dose.new_tensor([value_model.control_dose]))
                 )
         residual = nuisance.residual
-        if not decider.reads_gains:
-            menu, residual = _without_outcome_model(menu, log.y, log.treated, inverse, control)
-        padded = torch.nn.functional.pad(residual, (0, decider.goal.size - residual.shape[1]))
+        if not decision.reads_gains:
+            action_values, residual = _without_outcome_model(
+                action_values, log.y, log.treated, inverse, control
+            )
+        padded = torch.nn.functional.pad(residual, (0, decision.goal.size - residual.shape[1]))
         parts = (
             hit * inverse[:, None, None],
             chance,
@@ -69,14 +86,14 @@ class Experience:
             padded,
             log.weight / log.weight.mean(),
         )
-        return cls(menu, *(part.float() for part in parts))
+        return cls(action_values, *(part.float() for part in parts))
 
     def __getitem__(self, rows: Tensor) -> "Experience":
         parts = (self.logged, self.chance, self.control, self.residual, self.weight)
-        return Experience(self.menu[rows], *(part[rows] for part in parts))
+        return Experience(self.action_values[rows], *(part[rows] for part in parts))
 
     def values(
-        self, decider: Decider, worth: Tensor, treat: Tensor, action: Tensor, shrink: bool
+        self, decision: DecisionRule, gradient: Tensor, treat: Tensor, action: Tensor, shrink: bool
     ) -> Tensor:
         """Each row's score of a stochastic plan, in typical gains."""
         ratio, mass = (action * self.logged).sum((1, 2)), torch.ones_like(treat)
@@ -84,12 +101,13 @@ class Experience:
             # Shrinking the control's residual alike lets errors in the baseline cancel.
             ratio = _shrunk(ratio)
             mass = (self.chance * _shrunk(action / self.chance.clamp(min=1e-6))).sum((1, 2))
-        residual = (self.residual * (decider.relative(worth) / decider.units).to(action)).sum(1)
-        expected = (action * decider.gains(self.menu, worth)).sum((1, 2))
-        possible = self.menu.allowed.flatten(1).any(1)
-        return (
-            self.weight * possible * treat * (expected + (ratio - mass * self.control) * residual)
+        residual = (self.residual * (decision.relative(gradient) / decision.units).to(action)).sum(
+            1
         )
+        expected = (action * decision.gains(self.action_values, gradient)).sum((1, 2))
+        possible = self.action_values.allowed.flatten(1).any(1)
+        score = doubly_robust(expected, (ratio - mass * self.control, residual))
+        return self.weight * possible * treat * score
 
 
 def _shrunk(weight: Tensor) -> Tensor:
@@ -97,33 +115,35 @@ def _shrunk(weight: Tensor) -> Tensor:
 
 
 def _without_outcome_model(
-    menu: Menu, y: Tensor, treated: Tensor, inverse: Tensor, control: Tensor
-) -> tuple[Menu, Tensor]:
+    action_values: ActionValues, y: Tensor, treated: Tensor, inverse: Tensor, control: Tensor
+) -> tuple[ActionValues, Tensor]:
     """Each arm's weighted mean in place of the outcome model: self-normalised weighting."""
     acted = (inverse * treated) @ y / (inverse * treated).sum()
     baseline = control @ y / control.sum() if not treated.all() else acted
-    totals = menu.totals.clone()
-    totals[: y.shape[1]] = (acted - baseline).to(totals)[:, None, None, None]
-    return replace(menu, totals=totals), y - acted.where(treated[:, None], baseline)
+    effects = action_values.effects.clone()
+    effects[: y.shape[1]] = (acted - baseline).to(effects)[:, None, None, None]
+    return replace(action_values, effects=effects), y - acted.where(treated[:, None], baseline)
 
 
-def _worths(decider: Decider, rows: int, rng: np.random.Generator) -> Tensor:
-    """A net worth per row: half unpriced, the rest with a price on one total that can be spent."""
-    worth = decider.relative(decider.usual_worth)
-    spendable = np.flatnonzero(worth.numpy() <= 0)
-    prices = np.zeros((rows, len(worth)))
+def _gradients(decision: DecisionRule, rows: int, rng: np.random.Generator) -> Tensor:
+    """A net gradient per row: half unpriced, the rest with a price on one quantity."""
+    gradient = decision.relative(decision.usual_gradient)
+    spendable = np.flatnonzero(gradient.numpy() <= 0)
+    prices = np.zeros((rows, len(gradient)))
     drawn = rng.exponential(0.5, rows) * (rng.random(rows) < 0.5)
     if len(spendable):
         prices[np.arange(rows), rng.choice(spendable, rows)] = drawn
-    return (worth - torch.from_numpy(prices)) / decider.units
+    return (gradient - torch.from_numpy(prices)) / decision.units
 
 
-def objective_of(decider: Decider, batch: Experience, worth: Tensor, rows: float) -> Reward:
+def objective_of(
+    decision: DecisionRule, batch: Experience, gradient: Tensor, rows: float
+) -> Reward:
     """The policy's Pyro factor: effective rows times a unit-free objective."""
 
     def reward(whom: Tensor, log_probs: Tensor) -> Tensor:
-        treat = torch.ones_like(whom) if decider.forecaster.treats_everyone else whom.sigmoid()
-        return rows * batch.values(decider, worth, treat, log_probs.exp(), shrink=True).mean()
+        treat = torch.ones_like(whom) if decision.value_model.treats_everyone else whom.sigmoid()
+        return rows * batch.values(decision, gradient, treat, log_probs.exp(), shrink=True).mean()
 
     return reward
 
@@ -142,71 +162,69 @@ def _imitation_of(gain: Tensor, allowed: Tensor, rows: float) -> Reward:
 
 
 def train_policy(
-    decider: Decider,
+    decision: DecisionRule,
     experience: Experience,
-    offer: Offer,
+    action_set: ActionSet,
     restarts: int,
     rng: np.random.Generator,
     bar: tqdm | None,
-) -> Decider:
+) -> DecisionRule:
     """Choose among restarts, and the gains alone, on the first rows; the order must be random."""
     count = len(experience.weight)
     held = max(1, int(VALIDATION_SHARE * count))
-    check, check_worth = experience[torch.arange(held)], _worths(decider, held, rng)
+    check, check_gradient = experience[torch.arange(held)], _gradients(decision, held, rng)
     size = int(np.clip(BATCH_CELLS // experience.logged[0].numel(), 96, 256))
     elbo = Trace_ELBO(max_plate_nesting=0)
 
-    def held_out(candidate: Decider) -> Tensor:
+    def held_out(candidate: DecisionRule) -> Tensor:
         with torch.no_grad():
-            choice = candidate.choice(check.menu, offer, check_worth)
-            whom, action = candidate.policy.logits(candidate.params, choice, candidate.learned)
+            whom, action = candidate.logits(check.action_values, action_set, check_gradient)
             chosen = (
                 torch.zeros_like(action)
                 .flatten(1)
                 .scatter_(1, action.flatten(1).argmax(1, True), 1.0)
                 .view_as(action)
             )
-            treat = ((chosen * whom).sum((1, 2)) > 0) | candidate.forecaster.treats_everyone
+            treat = ((chosen * whom).sum((1, 2)) > 0) | candidate.value_model.treats_everyone
             return check.values(
-                candidate, check_worth, treat.float(), chosen, shrink=not candidate.reads_gains
+                candidate, check_gradient, treat.float(), chosen, shrink=not candidate.reads_gains
             )
 
-    def run() -> tuple[Tensor, Decider]:
-        params = first_values(decider.policy.priors(), experience.weight, rng)
-        adam, results = Adam(params.values()), []
+    def run() -> tuple[Tensor, DecisionRule]:
+        params = first_values(decision.policy.priors(), experience.weight, rng)
+        optimiser, results = adam(params, RATE), []
 
         def guide(choice: Choice, reward: Reward) -> None:
             for key, value in params.items():
                 pyro.sample(f"policy_{key}", dist.Delta(value, event_dim=value.dim()))
 
-        for step in range(1 - IMITATION_STEPS * decider.reads_gains, STEPS + 1):
-            batch, worth = (
+        for step in range(1 - IMITATION_STEPS * decision.reads_gains, STEPS + 1):
+            batch, gradient = (
                 experience[torch.from_numpy(rng.integers(held, count, size))],
-                _worths(decider, size, rng),
+                _gradients(decision, size, rng),
             )
-            choice = decider.choice(batch.menu, offer, worth)
-            reward = objective_of(decider, batch, worth, count - held)
+            choice = decision.choice(batch.action_values, action_set, gradient)
+            reward = objective_of(decision, batch, gradient, count - held)
             if step <= 0:
                 reward = _imitation_of(choice.gain, choice.allowed, count - held)
                 choice = choice._replace(gain=torch.zeros_like(choice.gain))
-            with torch.enable_grad(), pyro.poutine.block():
-                adam.step(
-                    elbo.differentiable_loss(decider.policy, guide, choice, reward) / count, 0.05
-                )
+            with own_pyro(), torch.enable_grad():
+                loss = elbo.differentiable_loss(decision.policy, guide, choice, reward)
+                descend(optimiser, loss / count)
             if step >= 0 and step % CHECK_EVERY == 0:
                 trained = replace(
-                    decider, params={key: value.detach().clone() for key, value in params.items()}
+                    decision, params={key: value.detach().clone() for key, value in params.items()}
                 )
                 results.append((held_out(trained), trained))
                 best = int(np.argmax([float(values.mean()) for values, _ in results]))
-                if len(results) - 1 - best >= PATIENCE + 2 * (not decider.reads_gains):
+                if len(results) - 1 - best >= PATIENCE + 2 * (not decision.reads_gains):
                     break
         if bar is not None:
             bar.update()
         return results[best]
 
     values, trained = run()
-    plain = held_out(replace(trained, learned=False)) if decider.reads_gains else None
+    plain = held_out(replace(trained, learned=False)) if decision.reads_gains else None
     # Restarts are for choosing among corrections, so they wait for a sign that any is needed.
     if plain is None or clearly_positive(values - plain, 1.0):
         runs = [(values, trained), *(run() for _ in range(restarts - 1))]

@@ -9,7 +9,7 @@ Node = TypeVar("Node")
 
 
 @dataclass(frozen=True)
-class Priced(Generic[Node]):
+class Scored(Generic[Node]):
     """A node with its score if it is complete, or else a bound on its completions' scores."""
 
     node: Node
@@ -21,14 +21,14 @@ class Priced(Generic[Node]):
 class Found(Generic[Node]):
     """The complete nodes met, best first, and whether the cap ended the search."""
 
-    complete: list[Priced[Node]]
-    priced: int
+    complete: list[Scored[Node]]
+    scored: int
     capped: bool
 
 
 def search(
-    first: Iterable[Priced[Node]],
-    expand: Callable[[Node], Iterable[Priced[Node]]],
+    first: Iterable[Scored[Node]],
+    expand: Callable[[Node], Iterable[Scored[Node]]],
     max_expansions: int,
     margin: float = 0.0,
 ) -> Found[Node]:
@@ -37,18 +37,18 @@ def search(
     With admissible bounds and no cap, the first result is the best of all complete nodes.
     """
     frontier: list[tuple[float, int, Node]] = []
-    complete: list[Priced[Node]] = []
-    priced = expansions = 0
+    complete: list[Scored[Node]] = []
+    scored = expansions = 0
     children = first
     while True:
         for child in children:
-            priced += 1
+            scored += 1
             if child.complete:
                 complete.append(child)
             else:
-                heapq.heappush(frontier, (child.value, priced, child.node))
+                heapq.heappush(frontier, (child.value, scored, child.node))
         best = min((child.value for child in complete), default=float("inf"))
         promising = bool(frontier) and frontier[0][0] < best + margin
         if not promising or expansions == max_expansions:
-            return Found(sorted(complete, key=lambda child: child.value), priced, promising)
+            return Found(sorted(complete, key=lambda child: child.value), scored, promising)
         children, expansions = expand(heapq.heappop(frontier)[2]), expansions + 1

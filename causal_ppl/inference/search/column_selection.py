@@ -7,12 +7,10 @@ import numpy as np
 from causal_ppl.frames.log import Inputs
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit
-from causal_ppl.inference.search.rule_search import TermSearch, term_weights
+from causal_ppl.inference.search.rule_search import RuleSearch, rule_weights
 from causal_ppl.models.grammar import KERNEL_OPTIONS, Setting
 from causal_ppl.models.likelihood import Likelihood
-from causal_ppl.models.operators import Add
 from causal_ppl.models.primitive import Leaf, Positions
-from causal_ppl.models.program import Program
 
 NETWORK_COLUMNS = 20
 MODIFIERS = 6
@@ -20,20 +18,20 @@ LEAST_GAIN = 2.0  # nats
 
 
 def predictors(fit: Fit, setting: Setting) -> Positions:
-    """The covariates that matter most to a fit, by its slopes and its terms."""
+    """The covariates that matter most to a fit, by its slopes and its rules."""
     size = np.zeros(len(setting.covariates) + len(setting.propensity))
     for site in fit.program.sites:
         if isinstance(site.node, Leaf) and not site.node.reads_action:
             size[list(site.node.columns)] += fit.mean[site.span].abs().cpu().numpy()
-    for term, weight in term_weights(fit).items():
-        size[[factor.column for factor in term if factor.column >= 0]] += abs(weight)
+    for rule, weight in rule_weights(fit).items():
+        size[[factor.column for factor in rule if factor.column >= 0]] += abs(weight)
     count = len(setting.covariates)
     # A few more columns are not worth the risk of dropping one that matters.
     kept = count if count <= 1.3 * NETWORK_COLUMNS else NETWORK_COLUMNS
     return Positions(np.argsort(-size[:count], kind="stable")[:kept].tolist())
 
 
-def modifiers(fit: Fit, search: TermSearch) -> Positions:
+def modifiers(fit: Fit, search: RuleSearch) -> Positions:
     """The covariates that a fit's effect leans on most, then those that its residual suggests."""
     likelihood = search.likelihood
     gains = _reliance(fit, likelihood)
@@ -54,8 +52,8 @@ def modifiers(fit: Fit, search: TermSearch) -> Positions:
 
 def _reliance(fit: Fit, likelihood: Likelihood) -> dict[int, float]:
     """For each covariate in the effect, the mean square by which shuffling it moves the effect."""
-    effect = Program(Add(*(node for node in fit.program.addends if node.reads_action)))
-    used = {factor.column for term in effect.terms for factor in term}
+    effect = fit.program.effect
+    used = {factor.column for rule in effect.rules for factor in rule}
     used.update(c for node in effect.nodes if isinstance(node, Leaf) for c in node.columns)
     inputs = likelihood.sample(2_000).inputs
     params = fit.program.unpack(fit.mean.to(inputs.x))

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit
-from causal_ppl.inference.search.rule_sampler import Sweep
+from causal_ppl.inference.search.rule_sampler import RuleSampler
 from causal_ppl.models.likelihood import Likelihood
 
-ROW_GAIN = 4.0  # the most nats that one row may earn a skeleton
-# Nats charged for each unit by which a term's own rows are noisier than the model assumes.
+ROW_GAIN = 4.0  # the most nats that one row may earn a base model
+# Nats charged for each unit by which a rule's own rows are noisier than the model assumes.
 NOISE_SURCHARGE = 10.0
 
 
-def windfall(richer: Fit, simpler: Fit, likelihood: Likelihood) -> float:
+def gain_from_outliers(richer: Fit, simpler: Fit, likelihood: Likelihood) -> float:
     """How much of a gain in likelihood is owed to outliers, or to unusually noisy rows."""
     new, old = (jacobians.values(f.program, f.mean, likelihood) for f in (richer, simpler))
     gains = likelihood.rows(new, simpler.noise) - likelihood.rows(old, simpler.noise)
@@ -36,13 +36,13 @@ def windfall(richer: Fit, simpler: Fit, likelihood: Likelihood) -> float:
 
 
 def surcharges(
-    sweep: Sweep, response: Tensor, blocks: list[tuple[slice, Tensor]], residual: Tensor
+    sweep: RuleSampler, response: Tensor, blocks: list[tuple[slice, Tensor]], residual: Tensor
 ) -> np.ndarray:
-    """Extra cost for terms that rest on unusually noisy rows, so that outliers cannot buy one.
+    """Extra cost for rules that rest on unusually noisy rows, so that outliers cannot buy one.
 
-    It compares the sandwich variance of each term's weight, after that term's own fit, with the
-    variance that the model assumes. A term counts for what it adds to the skeleton and the other
-    terms in use, since two like terms can single out a row between them. The Jacobian's `blocks`
+    It compares the sandwich variance of each rule's weight, after that rule's own fit, with the
+    variance that the model assumes. A rule counts for what it adds to the base model and the other
+    rules in use, since two like rules can single out a row between them. The Jacobian's `blocks`
     and `residual` are in units of the noise.
     """
     members, kept = sweep.members, len(response)
@@ -60,15 +60,15 @@ def surcharges(
         errors, squares = residual[rows].to(block), part * part
         sums = [part @ errors, squares.sum(1), squares @ errors**2, part.mul_(squares) @ errors]
         moments += torch.stack([*sums, squares.square_().sum(1)])
-    pull, mass, noise, cross, fourth = moments.cpu().numpy()
-    # The prior counts as well-behaved rows, so a term that adds next to nothing is left alone.
+    gradient, mass, noise, cross, fourth = moments.cpu().numpy()
+    # The prior counts as well-behaved rows, so a rule that adds next to nothing is left alone.
     total = mass + sweep.precision
-    weight, leverage = pull / total, np.minimum(fourth / total**2, 0.9)
+    weight, leverage = gradient / total, np.minimum(fourth / total**2, 0.9)
     spread = (noise - 2 * weight * cross + weight**2 * fourth) / (1 - leverage) ** 2
     return np.where(leverage < 0.5, NOISE_SURCHARGE * np.maximum((spread - mass) / total, 0), 1e6)
 
 
-def tamed(likelihood: Likelihood, fit: Fit) -> Likelihood | None:
+def winsorised(likelihood: Likelihood, fit: Fit) -> Likelihood | None:
     """The outcome with its residuals clipped, if they have heavy tails on both sides.
 
     It serves only to choose structure. Weights come from the raw outcome, so means stay unbiased.

@@ -1,7 +1,7 @@
-"""The prior over sets of terms, whose negative log is their structural cost.
+"""The prior over sets of rules, whose negative log is their structural cost.
 
 Factors come from nested Pólya urns, so a column or a threshold that is already in use is cheaper
-to use again. Baseline terms and effect terms each have a rate that grows with their number.
+to use again. Baseline rules and effect rules each have a rate that grows with their number.
 """
 
 import math
@@ -10,20 +10,20 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from causal_ppl.frames.features import TREATED
-from causal_ppl.models.rules import IF_CONTROL, LINE, Factor, Term, is_effect
+from causal_ppl.models.rules import IF_CONTROL, LINE, Factor, Rule, is_effect
 
 NEW_FACTOR = 6.0  # the urn's weight on a factor not yet in use
 NEW_COLUMN = 4.0
 DEPTH_COST = 0.9
 RATE_COST = 0.7
-EFFECT_COST = -0.9  # an effect term has fewer rows to prove itself on
+EFFECT_COST = -0.9  # an effect rule has fewer rows to prove itself on
 
 
-class TermPrior:
-    """The cost of adding each term of a pool to those counted so far."""
+class RulePrior:
+    """The cost of adding each rule of a pool to those counted so far."""
 
-    def __init__(self, pool: Sequence[Term], knots: Mapping[int, np.ndarray]) -> None:
-        bodies = [[_urn_key(f) for f in term if f.column != TREATED] for term in pool]
+    def __init__(self, pool: Sequence[Rule], knots: Mapping[int, np.ndarray]) -> None:
+        bodies = [[_urn_key(f) for f in rule if f.column != TREATED] for rule in pool]
         factors = list(dict.fromkeys(factor for body in bodies for factor in body))
         place = {factor: position for position, factor in enumerate(factors)}
         depth = max(map(len, bodies), default=0)
@@ -35,26 +35,26 @@ class TermPrior:
         self.column = np.unique([factor.column for factor in factors], return_inverse=True)[1]
         self.column_base = NEW_COLUMN / max(len(knots), 1)
         self.form = NEW_FACTOR * np.array([_form_chance(f, len(knots[f.column])) for f in factors])
-        self.effect = np.array([is_effect(term) for term in pool], dtype=int)
+        self.effect = np.array([is_effect(rule) for rule in pool], dtype=int)
         self.fixed = np.array(
             [
                 RATE_COST
                 + len(body) * DEPTH_COST
                 - math.lgamma(len(body) + 1)
-                + sum(math.log(2) for f in term if f.kind != LINE and f.column != TREATED)
-                + is_effect(term) * EFFECT_COST
-                + (IF_CONTROL in term)
-                for term, body in zip(pool, bodies, strict=True)
+                + sum(math.log(2) for f in rule if f.kind != LINE and f.column != TREATED)
+                + is_effect(rule) * EFFECT_COST
+                + (IF_CONTROL in rule)
+                for rule, body in zip(pool, bodies, strict=True)
             ]
         )
         self.uses, self.column_uses = np.zeros(len(factors)), np.zeros(len(factors))
-        self.terms = np.zeros(2)
+        self.rules = np.zeros(2)
         self.total = self.distinct = 0
         self._logs = np.zeros(len(factors) + 1)
 
-    def count(self, term: int, change: int) -> None:
-        self.terms[self.effect[term]] += change
-        for factor in self.bodies[term]:
+    def count(self, rule: int, change: int) -> None:
+        self.rules[self.effect[rule]] += change
+        for factor in self.bodies[rule]:
             # As in a Chinese restaurant franchise, only a new factor draws on its column's urn.
             if self.uses[factor] == (change < 0):
                 self.column_uses[self.column[factor]] += change
@@ -65,7 +65,7 @@ class TermPrior:
     def costs(self) -> np.ndarray:
         column = (self.column_uses[self.column] + self.column_base) / (self.distinct + NEW_COLUMN)
         np.log((self.uses + self.form * column) / (self.total + NEW_FACTOR), out=self._logs[:-1])
-        return self.fixed - np.log1p(self.terms)[self.effect] - self._logs[self.slots].sum(0)
+        return self.fixed - np.log1p(self.rules)[self.effect] - self._logs[self.slots].sum(0)
 
 
 def _urn_key(factor: Factor) -> Factor:
@@ -79,9 +79,9 @@ def _form_chance(factor: Factor, knots: int) -> float:
     return 0.3 if factor.kind == LINE else 0.35 / min(knots, 8)
 
 
-def cost_of(terms: Sequence[Term], knots: Mapping[int, np.ndarray]) -> float:
-    prior, cost = TermPrior(terms, knots), 0.0
-    for term in range(len(terms)):
-        cost += prior.costs()[term]
-        prior.count(term, 1)
+def cost_of(rules: Sequence[Rule], knots: Mapping[int, np.ndarray]) -> float:
+    prior, cost = RulePrior(rules, knots), 0.0
+    for rule in range(len(rules)):
+        cost += prior.costs()[rule]
+        prior.count(rule, 1)
     return float(cost)

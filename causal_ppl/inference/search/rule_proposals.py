@@ -1,4 +1,4 @@
-"""Which terms to try next: screened extensions of parents, and variations of terms in use."""
+"""Which rules to try next: screened extensions of parents, and variations of rules in use."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ from causal_ppl.models.rules import (
     MIRROR,
     RISE,
     Factor,
-    Term,
+    Rule,
     is_effect,
-    make_term,
+    make_rule,
 )
 
 PARENTS = 64
@@ -28,34 +28,34 @@ VARIATIONS = 64
 @dataclass(frozen=True)
 class Proposer:
     screen: Screen
-    gates: tuple[Term, ...]  # no gate, then the arms' if there is a control
+    gates: tuple[Rule, ...]  # no gate, then the arms' if there is a control
     max_depth: int
 
     def propose(
-        self, active: list[Term], score: Tensor, information: Tensor, rng: np.random.Generator
-    ) -> list[Term]:
+        self, active: list[Rule], score: Tensor, information: Tensor, rng: np.random.Generator
+    ) -> list[Rule]:
         if not self.screen.knots:
             return []
         parents = self._parents(active, rng)
         known = {*active, *self.gates}
         in_model = [parent in known for parent in parents]
         found = self.screen.extensions(parents, in_model, score, information, EXTENSIONS, rng)
-        in_use = list(dict.fromkeys(factor for term in active for factor in term))
+        in_use = list(dict.fromkeys(factor for rule in active for factor in rule))
         proposals = []
         for parent, factor in found:
             factor = self._reused(factor, in_use)
             proposals += [(*parent, factor), (*parent, _mirrored(factor))]
-        variations = list(dict.fromkeys(v for term in active for v in self._variations(term, rng)))
+        variations = list(dict.fromkeys(v for rule in active for v in self._variations(rule, rng)))
         proposals += _some(variations, VARIATIONS, rng)
-        return [term for term in map(self._valid, proposals) if term]
+        return [rule for rule in map(self._valid, proposals) if rule]
 
-    def _parents(self, active: list[Term], rng: np.random.Generator) -> list[Term]:
-        """The gates, terms in use, those less a factor or regated, and some single columns."""
-        bodies = [_body(term) for term in active]
-        shorter = [(*term[:i], *term[i + 1 :]) for term in active for i in range(len(term))]
-        regated = [make_term((*gate, *body)) for body in bodies for gate in self.gates]
+    def _parents(self, active: list[Rule], rng: np.random.Generator) -> list[Rule]:
+        """The gates, rules in use, those less a factor or regated, and some single columns."""
+        bodies = [_body(rule) for rule in active]
+        shorter = [(*rule[:i], *rule[i + 1 :]) for rule in active for i in range(len(rule))]
+        regated = [make_rule((*gate, *body)) for body in bodies for gate in self.gates]
         singles = [
-            make_term(
+            make_rule(
                 (
                     *gate,
                     Factor(c, ABOVE, float(cuts[0])) if len(cuts) == 1 else Factor(c, LINE, 0.0),
@@ -90,13 +90,13 @@ class Proposer:
             factor._replace(knot=min(near, key=lambda k: abs(k - factor.knot))) if near else factor
         )
 
-    def _variations(self, term: Term, rng: np.random.Generator) -> list[Term]:
-        body = _body(term)
-        found = [make_term((*gate, *body)) for gate in self.gates]
-        for position, factor in enumerate(term):
+    def _variations(self, rule: Rule, rng: np.random.Generator) -> list[Rule]:
+        body = _body(rule)
+        found = [make_rule((*gate, *body)) for gate in self.gates]
+        for position, factor in enumerate(rule):
             if factor.column == TREATED:
                 continue
-            rest, cuts = (*term[:position], *term[position + 1 :]), self.screen.knots[factor.column]
+            rest, cuts = (*rule[:position], *rule[position + 1 :]), self.screen.knots[factor.column]
             changed = [_mirrored(factor)]
             if len(cuts) > 1:
                 place = np.searchsorted(cuts, factor.knot) + rng.integers(-2, 2)
@@ -107,30 +107,30 @@ class Proposer:
                     Factor(factor.column, LINE, 0.0),
                     Factor(factor.column, RISE + int(rng.integers(2)), knot),
                 ]
-            found += [rest, *(make_term((*rest, new)) for new in changed)]
-        return [variation for variation in found if variation != term]
+            found += [rest, *(make_rule((*rest, new)) for new in changed)]
+        return [variation for variation in found if variation != rule]
 
-    def _valid(self, factors: Sequence[Factor]) -> Term | None:
-        body = _body(make_term(factors))
+    def _valid(self, factors: Sequence[Factor]) -> Rule | None:
+        body = _body(make_rule(factors))
         if not body or _depth(body) > self.max_depth or len(body) > self.max_depth + 3:
             return None
         if is_effect(body) and len(self.gates) > 1:
-            return make_term((IF_TREATED, *body))
-        return make_term(factors)
+            return make_rule((IF_TREATED, *body))
+        return make_rule(factors)
 
 
-def _body(term: Term) -> Term:
-    return tuple(factor for factor in term if factor.column != TREATED)
+def _body(rule: Rule) -> Rule:
+    return tuple(factor for factor in rule if factor.column != TREATED)
 
 
-def _depth(term: Term) -> int:
-    """How many of a term's factors are on covariates."""
-    return sum(factor.column >= 0 for factor in term)
+def _depth(rule: Rule) -> int:
+    """How many of a rule's factors are on covariates."""
+    return sum(factor.column >= 0 for factor in rule)
 
 
 def _mirrored(factor: Factor) -> Factor:
     return factor._replace(kind=MIRROR[factor.kind])
 
 
-def _some(terms: list[Term], count: int, rng: np.random.Generator) -> list[Term]:
-    return [terms[position] for position in rng.permutation(len(terms))[:count]]
+def _some(rules: list[Rule], count: int, rng: np.random.Generator) -> list[Rule]:
+    return [rules[position] for position in rng.permutation(len(rules))[:count]]

@@ -1,13 +1,14 @@
-"""Gibbs sampling of which terms are in, by sweeping one Gram matrix."""
+"""Gibbs sampling of which rules are in, by sweeping one Gram matrix."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from causal_ppl.inference.search.rule_prior import TermPrior
+from causal_ppl.inference.search.rule_prior import RulePrior
+from causal_ppl.runtime import note
 
 EMPTY_SLOTS = 12
-MAX_TERMS = 100
+MAX_RULES = 100
 
 
 def marginalise(factor: Tensor, vector: Tensor, kept: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -22,15 +23,15 @@ def marginalise(factor: Tensor, vector: Tensor, kept: int) -> tuple[Tensor, Tens
     return rest @ rest.T, vector[kept:] - cross @ whitened[:, 0], solved[:, 0], solved[:, 1:]
 
 
-class Sweep:
-    """The exact evidence of every single addition to, or removal from, a set of terms."""
+class RuleSampler:
+    """The marginal likelihood of every single addition to, or removal from, a set of rules."""
 
     def __init__(
         self,
         matrix: Tensor,
         vector: Tensor,
         precision: np.ndarray,
-        prior: TermPrior,
+        prior: RulePrior,
         cost_scale: float,
     ) -> None:
         self.matrix, self.vector = matrix.cpu().clone(), vector.cpu().numpy().copy()
@@ -43,18 +44,18 @@ class Sweep:
     def members(self) -> list[int]:
         return np.flatnonzero(self.active).tolist()
 
-    def toggle(self, term: int) -> None:
-        row, sign = self.table[term].copy(), -1 if self.active[term] else 1
-        pivot, value = row[term], self.vector[term]
+    def toggle(self, rule: int) -> None:
+        row, sign = self.table[rule].copy(), -1 if self.active[rule] else 1
+        pivot, value = row[rule], self.vector[rule]
         self.matrix.addr_(torch.from_numpy(row), torch.from_numpy(row), alpha=-1 / pivot)
         self.vector -= row * (value / pivot)
-        self.table[term] = self.table[:, term] = sign * row / pivot
-        self.table[term, term], self.vector[term] = -1 / pivot, sign * value / pivot
-        self.active[term] = sign > 0
-        self.prior.count(term, sign)
+        self.table[rule] = self.table[:, rule] = sign * row / pivot
+        self.table[rule, rule], self.vector[rule] = -1 / pivot, sign * value / pivot
+        self.active[rule] = sign > 0
+        self.prior.count(rule, sign)
 
     def _odds(self, without: int | None) -> np.ndarray:
-        """The log posterior odds of adding each term, once `without` is taken out."""
+        """The log posterior odds of adding each rule, once `without` is taken out."""
         diagonal, vector = self.table.diagonal(), self.vector
         if without is None:
             costs = self.prior.costs()
@@ -76,10 +77,10 @@ class Sweep:
         return odds
 
     def run(self, rng: np.random.Generator, greedy: bool) -> None:
-        """Redraw each slot, which holds one term or none, given all the others."""
+        """Redraw each slot, which holds one rule or none, given all the others."""
         slots: list[int | None] = [*self.members]
-        slots += [None] * min(EMPTY_SLOTS, MAX_TERMS - len(slots))
-        # Mirror-image terms can tie exactly, and rounding error must not be what parts them.
+        slots += [None] * min(EMPTY_SLOTS, MAX_RULES - len(slots))
+        # Mirror-image rules can tie exactly, and rounding error must not be what parts them.
         nudge = 1e-2 * rng.random(len(self.active))
         for slot in rng.permutation(len(slots)):
             old = slots[slot]
@@ -95,7 +96,9 @@ class Sweep:
                 )
                 new = drawn if drawn < len(odds) else None
             if new != old:
-                for term in (old, new):
-                    if term is not None:
-                        self.toggle(term)
+                for rule in (old, new):
+                    if rule is not None:
+                        self.toggle(rule)
                 slots[slot] = new
+        if len(self.members) >= MAX_RULES:
+            note(f"A program reached the cap of {MAX_RULES} rules, so it may miss finer structure.")

@@ -1,17 +1,19 @@
-"""Proposing terms: every one-factor extension of many parents, scored against the residual."""
+"""Proposing rules: every one-factor extension of many parents, scored against the residual."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from causal_ppl.frames.anonymity import MIN_GROUP, between
 from causal_ppl.frames.features import TREATED
 from causal_ppl.frames.log import Inputs
-from causal_ppl.models.rules import ABOVE, BELOW, FALL, LINE, RISE, Factor, Term, Terms, make_term
+from causal_ppl.models.rules import ABOVE, BELOW, FALL, LINE, RISE, Factor, Rule, Rules, make_rule
 
 KNOTS = 15
 EDGE_ROWS = 3
+RIDGE = 4.0  # the precision of a rule's usual prior, whose scale is 0.5
 
 
 class _Table:
@@ -43,15 +45,15 @@ class _Table:
         self.rows = torch.from_numpy(np.concatenate(orders))
         self.starts = torch.from_numpy(np.concatenate([[0], np.concatenate(sizes).cumsum()[:-1]]))
 
-    def gains(self, moments: Tensor, centred: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+    def gains(self, moments: Tensor, centred: Tensor) -> tuple[Tensor, Tensor]:
         """The best gain and its knot by (column, kind, parent)."""
         rows, starts, shapes = (t.to(moments.device) for t in (self.rows, self.starts, self.shapes))
         sums = torch.nn.functional.embedding_bag(rows, moments, starts, mode="sum")
-        pull, mass = sums.view(len(self.columns), self.bins, -1).chunk(2, -1)
+        gradient, mass = sums.view(len(self.columns), self.bins, -1).chunk(2, -1)
         overlap = shapes @ mass
-        share = overlap * (centred / (mass[0].sum(0) + ridge))
-        along = (shapes @ pull).sub_(share * pull[0].sum(0))
-        norm = (shapes.square() @ mass).sub_(share * overlap).clamp_(min=0).add_(ridge)
+        share = overlap * (centred / (mass[0].sum(0) + RIDGE))
+        along = (shapes @ gradient).sub_(share * gradient[0].sum(0))
+        norm = (shapes.square() @ mass).sub_(share * overlap).clamp_(min=0).add_(RIDGE)
         gain = along.square_().div_(2 * norm)
         best = gain.view(len(self.columns), len(self.kinds), self.bins - 1, -1).max(2)
         return best.values, best.indices
@@ -83,23 +85,18 @@ class Screen:
 
     def extensions(
         self,
-        parents: Sequence[Term],
+        parents: Sequence[Rule],
         in_model: Sequence[bool],
         score: Tensor,
         information: Tensor,
         count: int,
         rng: np.random.Generator,
-    ) -> list[tuple[Term, Factor]]:
+    ) -> list[tuple[Rule, Factor]]:
         """About the `count` most promising extensions, with Gumbel noise on their ranks."""
-        features = Terms(terms=parents).features(self.inputs).float().T.contiguous()
-        moments = torch.cat(
-            [features * score.float()[:, None], features**2 * information.float()[:, None]], 1
-        )
-        centred = torch.tensor(in_model).to(moments)
+        features = Rules(rules=parents).features(self.inputs)
         depth = np.array([len(parent) for parent in parents])
         found = []
-        for table in self.tables:
-            gain, knot = (part.cpu().numpy() for part in table.gains(moments, centred, ridge=4.0))
+        for table, gain, knot in self._gains(features, in_model, score, information):
             rank = (gain - 1.5 * depth + rng.gumbel(size=gain.shape)).ravel()
             for flat in np.argpartition(-rank, min(count, len(rank) - 1))[:count]:
                 found.append((rank[flat], table, np.unravel_index(flat, gain.shape), knot))
@@ -114,12 +111,22 @@ class Screen:
 
     def best_gains(self, parent: Tensor, score: Tensor, information: Tensor) -> dict[int, float]:
         """For each column, the most that one factor on it gains when it multiplies `parent`."""
-        moments = torch.stack([parent * score, parent**2 * information], 1).float()
-        gains: dict[int, float] = {}
+        return {
+            column: float(best)
+            for table, gain, _ in self._gains(parent[None], [True], score, information)
+            for column, best in zip(table.columns, gain.max((1, 2)), strict=True)
+        }
+
+    def _gains(
+        self, parents: Tensor, in_model: Sequence[bool], score: Tensor, information: Tensor
+    ) -> Iterator[tuple[_Table, np.ndarray, np.ndarray]]:
+        """Each table with its `gains`, for the values of parents shaped (parents, rows)."""
+        values = parents.float().T.contiguous()
+        weighted = [values * score.float()[:, None], values**2 * information.float()[:, None]]
+        moments = torch.cat(weighted, 1)
         for table in self.tables:
-            best = table.gains(moments, moments.new_ones(1), ridge=4.0)[0].amax((1, 2))
-            gains |= zip(table.columns, best.tolist(), strict=True)
-        return gains
+            gain, knot = table.gains(moments, moments.new_tensor(in_model))
+            yield table, gain.cpu().numpy(), knot.cpu().numpy()
 
     def _ordered(self, column: int) -> tuple[Tensor, Tensor]:
         if column not in self._sorted:
@@ -129,26 +136,26 @@ class Screen:
 
     def move_thresholds(
         self,
-        weights: dict[Term, float],
+        weights: dict[Rule, float],
         score: Tensor,
         information: Tensor,
         rng: np.random.Generator,
-    ) -> dict[Term, float]:
+    ) -> dict[Rule, float]:
         """Redraw each threshold from its conditional posterior over all gaps in the data."""
         uses = [
-            (term, factor)
-            for term in weights
-            for factor in term
+            (rule, factor)
+            for rule in weights
+            for factor in rule
             if factor.is_test and len(self.knots.get(factor.column, ())) > 1
         ]
         if not uses:
             return weights
         cuts = list(dict.fromkeys((factor.column, factor.knot) for _, factor in uses))
-        rests = Terms(terms=[tuple(f for f in term if f != factor) for term, factor in uses])
+        rests = Rules(rules=[tuple(f for f in rule if f != factor) for rule, factor in uses])
         mixing = np.zeros((len(cuts), len(uses)))
-        for use, (term, factor) in enumerate(uses):
+        for use, (rule, factor) in enumerate(uses):
             sign = 1 if factor.kind == ABOVE else -1
-            mixing[cuts.index((factor.column, factor.knot)), use] = sign * weights[term]
+            mixing[cuts.index((factor.column, factor.knot)), use] = sign * weights[rule]
         features = rests.features(self.inputs)
         jumps = torch.from_numpy(mixing).to(features) @ features
         moved = {}
@@ -164,12 +171,12 @@ class Screen:
             if loss.min().isfinite():
                 chances = (loss.min() - loss).exp_().cumsum(0)
                 gap = int(torch.searchsorted(chances, chances[-1] * rng.random()))
-                moved[column, knot] = float(values[gap] + values[gap + 1]) / 2
-        result: dict[Term, float] = {}
-        for term, weight in weights.items():
-            new = make_term(
+                moved[column, knot] = float(between(*values[gap : gap + 2].tolist()))
+        result: dict[Rule, float] = {}
+        for rule, weight in weights.items():
+            new = make_rule(
                 f._replace(knot=moved.get((f.column, f.knot), f.knot)) if f.is_test else f
-                for f in term
+                for f in rule
             )
             result[new] = result.get(new, 0.0) + weight
         return result
@@ -178,7 +185,8 @@ class Screen:
 def _knots(values: np.ndarray) -> np.ndarray:
     """Midpoints between distinct values, near even quantiles and further into the tails."""
     levels, counts = np.unique(values, return_counts=True)
-    gaps = (levels[1:] + levels[:-1]) / 2
+    common = np.minimum(counts[1:], counts[:-1]) >= MIN_GROUP
+    gaps = np.where(common, (levels[1:] + levels[:-1]) / 2, between(levels[:-1], levels[1:]))
     if len(gaps) <= KNOTS:
         return gaps
     shares = np.concatenate([[0.02], np.linspace(0.06, 0.94, KNOTS - 2), [0.98]])

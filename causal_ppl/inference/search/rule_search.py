@@ -1,4 +1,4 @@
-"""The grammar rule that adds terms: propose a pool, sweep it, move thresholds, retrain."""
+"""The grammar rule that adds rules: propose a pool, sweep it, move thresholds, retrain."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,56 +9,57 @@ import torch
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit, Start, fit_program
 from causal_ppl.inference.search.outliers import surcharges
-from causal_ppl.inference.search.rule_prior import TermPrior, cost_of
+from causal_ppl.inference.search.rule_prior import RulePrior, cost_of
 from causal_ppl.inference.search.rule_proposals import Proposer
-from causal_ppl.inference.search.rule_sampler import Sweep, marginalise
+from causal_ppl.inference.search.rule_sampler import RuleSampler, marginalise
 from causal_ppl.inference.search.rule_screening import Screen
 from causal_ppl.models.likelihood import Likelihood
-from causal_ppl.models.primitive import Params, Primitive
+from causal_ppl.models.primitive import Primitive
+from causal_ppl.models.priors import Params
 from causal_ppl.models.program import Program
-from causal_ppl.models.rules import Term, Terms, is_effect
+from causal_ppl.models.rules import Rule, Rules, is_effect
 
 SWEEPS = 3
 
 
-def term_weights(fit: Fit) -> dict[Term, float]:
+def rule_weights(fit: Fit) -> dict[Rule, float]:
     values = fit.program.unpack(fit.mean)
     return {
-        term: weight
+        rule: weight
         for node in fit.program.addends
-        if isinstance(node, Terms)
-        for term, weight in zip(node.terms, values[node]["weight"].tolist(), strict=True)
+        if isinstance(node, Rules)
+        for rule, weight in zip(node.rules, values[node]["weight"].tolist(), strict=True)
     }
 
 
-def term_scales(weights: Mapping[Term, float]) -> tuple[float, float]:
-    """The prior scales of baseline and of effect terms, from the weights found so far."""
+def rule_scales(weights: Mapping[Rule, float]) -> tuple[float, float]:
+    """The prior scales of baseline and of effect rules, from the weights found so far."""
     baseline, effect = ([w for t, w in weights.items() if is_effect(t) == side] for side in (0, 1))
     shared = (0.5 + sum(w * w for w in baseline)) / (2 + len(baseline))
     return shared**0.5, ((shared + sum(w * w for w in effect)) / (2 + len(effect))) ** 0.5
 
 
-def with_terms(
+def with_rules(
     fit: Fit,
-    weights: Mapping[Term, float],
+    weights: Mapping[Rule, float],
     scales: tuple[float, float] | None = None,
-    skeleton: Program | None = None,
+    base_model: Program | None = None,
 ) -> tuple[Program, Start]:
-    """The fit's skeleton plus these terms, baseline terms first, and where to start it."""
+    """The fit's base model plus these rules, baseline rules first, and where to start it."""
     start = fit.start
     nodes: dict[Primitive, Params] = {}
-    for side, scale in enumerate(scales or term_scales(weights)):
-        if terms := [term for term in weights if is_effect(term) == side]:
-            values = torch.tensor([weights[term] for term in terms], dtype=torch.float64)
-            nodes[Terms(terms=terms, scale=scale)] = {"weight": values}
-    return (skeleton or fit.program.skeleton).plus(*nodes), replace(
+    for side, scale in enumerate(scales or rule_scales(weights)):
+        if rules := [rule for rule in weights if is_effect(rule) == side]:
+            values = torch.tensor([weights[rule] for rule in rules], dtype=torch.float64)
+            nodes[Rules(rules=rules, scale=scale)] = {"weight": values}
+    return (base_model or fit.program.base_model).plus(*nodes), replace(
         start, mean={**start.mean, **nodes}
     )
 
 
 @dataclass
-class TermSearch:
-    """Searches the terms of any skeleton on one likelihood."""
+class RuleSearch:
+    """Searches the rules of any base model on one likelihood."""
 
     likelihood: Likelihood
     proposer: Proposer
@@ -68,10 +69,10 @@ class TermSearch:
     def screen(self) -> Screen:
         return self.proposer.screen
 
-    def priced(self, fit: Fit) -> Fit:
+    def scored(self, fit: Fit) -> Fit:
         """The fit with its structural cost."""
         cost = sum(node.cost for node in fit.program.nodes) + cost_of(
-            fit.program.terms, self.screen.knots
+            fit.program.rules, self.screen.knots
         )
         return replace(fit, cost=self.cost_scale * cost)
 
@@ -80,70 +81,70 @@ class TermSearch:
         fit: Fit,
         rng: np.random.Generator,
         greedy: bool,
-        offered: Sequence[Term] = (),
-        also: Sequence[Term] = (),
-    ) -> tuple[Fit, list[tuple[Term, ...]]]:
-        """One round, over the `offered` terms or else new proposals, and those in `also`.
+        offered: Sequence[Rule] = (),
+        also: Sequence[Rule] = (),
+    ) -> tuple[Fit, list[tuple[Rule, ...]]]:
+        """One round, over the `offered` rules or else new proposals, and those in `also`.
 
-        Returns the new fit, and the set of terms after each sweep.
+        Returns the new fit, and the set of rules after each sweep.
         """
         likelihood = self.likelihood
         value = jacobians.values(fit.program, fit.mean, likelihood)
         score, information = likelihood.score(value, fit.noise)
-        weights = term_weights(fit)
+        weights = rule_weights(fit)
         proposed = offered or self.proposer.propose(list(weights), score, information, rng)
         pool = {**dict.fromkeys([*proposed, *also], 0.0), **weights}
         if not pool:
-            return self.priced(fit), [()]
-        program, start = with_terms(fit, pool, term_scales(weights))
+            return self.scored(fit), [()]
+        program, start = with_rules(fit, pool, rule_scales(weights))
         flat, precision = (vector.to(value) for vector in start.vectors(program, rng))
-        terms, kept = program.terms, program.size - len(pool)
+        rules, kept = program.rules, program.size - len(pool)
 
         batches = likelihood.batches(program.size)
         blocks = [(rows, jacobians.jacobian(program, flat, inputs)) for rows, inputs in batches]
-        slope, curvature = jacobians.normal_equations(blocks, likelihood, value, fit.noise)
+        gradient, curvature = jacobians.normal_equations(blocks, likelihood, value, fit.noise)
         factor = jacobians.factorised(curvature, precision)
-        matrix, vector, base, response = marginalise(factor, slope + curvature @ flat, kept)
-        prior = TermPrior(terms, self.screen.knots)
-        sweep = Sweep(matrix, vector, precision[kept:].cpu().numpy(), prior, self.cost_scale)
-        for position, term in enumerate(terms):
-            if term in weights:
+        matrix, vector, base, response = marginalise(factor, gradient + curvature @ flat, kept)
+        prior = RulePrior(rules, self.screen.knots)
+        sweep = RuleSampler(matrix, vector, precision[kept:].cpu().numpy(), prior, self.cost_scale)
+        for position, rule in enumerate(rules):
+            if rule in weights:
                 sweep.toggle(position)
         sweep.surcharge = surcharges(sweep, response, blocks, score / information.sqrt())
         sets = []
         for _ in range(SWEEPS):
             sweep.run(rng, greedy)
-            sets.append(tuple(terms[position] for position in sweep.members))
+            sets.append(tuple(rules[position] for position in sweep.members))
         if not weights and not sets[-1]:
-            return self.priced(fit), sets
+            return self.scored(fit), sets
 
         if likelihood.family.name == "normal" and fit.program.is_linear:
             # The expansion is exact here, so its solution is the place to go on from.
             solution = torch.from_numpy(sweep.vector * sweep.active).to(flat)
             mean = base - response @ solution
-            fit = replace(fit, program=program.skeleton, mean=mean, precision=precision[:kept])
+            fit = replace(fit, program=program.base_model, mean=mean, precision=precision[:kept])
             chosen = dict(zip(sets[-1], solution[sweep.members].tolist(), strict=True))
             fit = self._refit(fit, self._moved(fit, chosen, rng), rng, steps=1)
         else:
-            fit = self._refit(fit, {term: weights.get(term, 0.0) for term in sets[-1]}, rng, 2)
-            moved = self._moved(fit, term_weights(fit), rng)
+            fit = self._refit(fit, {rule: weights.get(rule, 0.0) for rule in sets[-1]}, rng, 2)
+            moved = self._moved(fit, rule_weights(fit), rng)
             fit = fit if set(moved) == set(sets[-1]) else self._refit(fit, moved, rng, steps=1)
-        return self.priced(fit), [*sets[:-1], fit.program.terms]
+        return self.scored(fit), [*sets[:-1], fit.program.rules]
 
     def _refit(
-        self, fit: Fit, weights: dict[Term, float], rng: np.random.Generator, steps: int
+        self, fit: Fit, weights: dict[Rule, float], rng: np.random.Generator, steps: int
     ) -> Fit:
-        program, start = with_terms(fit, weights)
+        program, start = with_rules(fit, weights)
         return fit_program(program, self.likelihood, rng, start, steps)
 
     def _moved(
-        self, fit: Fit, weights: dict[Term, float], rng: np.random.Generator
-    ) -> dict[Term, float]:
+        self, fit: Fit, weights: dict[Rule, float], rng: np.random.Generator
+    ) -> dict[Rule, float]:
         if not any(
             f.is_test and len(self.screen.knots.get(f.column, ())) > 1 for t in weights for f in t
         ):
             return weights
-        program, start = with_terms(fit, weights)
+        program, start = with_rules(fit, weights)
         flat = start.vectors(program, rng)[0].to(fit.mean)
         value = jacobians.values(program, flat, self.likelihood)
         return self.screen.move_thresholds(weights, *self.likelihood.score(value, fit.noise), rng)

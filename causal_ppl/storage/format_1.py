@@ -1,0 +1,119 @@
+"""The migration from format 1, which named records after the classes of release 0.1.0."""
+
+import math
+import re
+from typing import Any
+
+from causal_ppl.storage.encoding import Reader, Record
+
+# Each class's tag, then its renamed fields as `old>new`. Fields that format 2 lacks are ignored.
+_RECORDS = {
+    "Fitted": "effect_fit row_count>rows",
+    "Learned": "learned",
+    "Learner": "learner",
+    "Recipe": "recipe",
+    "Fingerprint": "fingerprint",
+    "Draws": "estimates positive>multiplicative extra>columns",
+    "Schema": "schema",
+    "Roles": "roles",
+    "Covariates": "covariates rules>encoders",
+    "NumberRule": "number_encoder",
+    "LevelRule": "level_encoder",
+    "Feature": "feature",
+    "Actions": "actions describe>features",
+    "Arms": "arms",
+    "Doses": "doses",
+    "Models": "models logging>assignment",
+    "LoggingPolicy": "assignment",
+    "ChoiceFit": "choice_model",
+    "DoseRanges": "dose_ranges",
+    "Mixture": "ensemble",
+    "Member": "member terms>rules",
+    "Chains": "chains",
+    "Fit": "posterior precision>prior_precision",
+    "Program": "program",
+    "Noise": "noise",
+    "Family": "normal",
+    "Student": "student",
+    "Bernoulli": "bernoulli",
+    "Count": "count",
+    "Grammar": "grammar",
+    "Strategy": "trained_policy decider>decision offer>actions",
+    "Decider": "decision_rule forecaster>values usual_worth>gradient",
+    "Forecaster": "action_value_model",
+    "Offer": "action_set",
+    "Constants": "constant_actions totals>effects",
+    "Goal": "goal",
+    "Effect": "effect",
+    "Cost": "cost",
+    "Operation": "operation",
+}
+_GAIN_WEIGHT = 20.0  # a constant then, and so not in the file
+
+
+class Format1Reader(Reader):
+    """Reads format 1's structure as the records of format 2."""
+
+    shareable = ("tensor", "record", "primitive", "factor")
+
+    def read_object(self, encoded: list) -> Any:
+        match encoded:
+            case ["primitive", str(name), operands, settings]:
+                return _part("user_primitive", name, self(operands), self(settings))
+            case ["factor", str(name), settings]:
+                return _part("user_factor", name, (), self(settings))
+        found = super().read_object(encoded)
+        return _upgraded(found) if isinstance(found, Record) else found
+
+    def read_container(self, kind: str, parts: list) -> Any:
+        match kind, parts:
+            case "Positions", _:
+                return Record("positions", {"columns": tuple(parts)})
+            case "Factor", [int(column), int(shape), float(knot) | int(knot)]:
+                return Record("rule_factor", {"column": column, "kind": shape, "knot": knot})
+            case "Policy", [int(inputs), tuple(factors)]:
+                fields = {"inputs": inputs, "factors": factors, "gain_weight": _GAIN_WEIGHT}
+                return Record("policy", fields)
+        return super().read_container(kind, parts)
+
+    def read_model(self, structure: Any) -> Record:
+        estimator, settings, fit, predictions = self(structure)
+        fields = {"estimator": estimator, "settings": settings, "fit": fit}
+        return Record("model", fields | {"probes": {"outcomes": predictions}})
+
+
+def _part(users_tag: str, name: str, operands: Any, settings: dict[str, Any]) -> Record:
+    if name.startswith("user."):
+        tag, kind = users_tag, name.removeprefix("user.")
+    elif name == "Terms":
+        tag, kind, settings = (
+            "part",
+            "rules",
+            {"rules": settings["terms"], "scale": settings["scale"]},
+        )
+    else:
+        tag, kind = "part", re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
+    return Record(tag, {"kind": kind, "operands": operands, "settings": settings})
+
+
+def _upgraded(record: Record) -> Record:
+    tag, *renamed = _RECORDS[record.tag].split()
+    names = dict(pair.split(">") for pair in renamed)
+    fields = {names.get(name, name): value for name, value in record.fields.items()}
+    if tag == "level_encoder":  # rare missing values were pooled, so they may have been there
+        fields["has_missing"] = "" in fields["common"] or fields["has_rare"]
+    if tag == "roles":
+        fields |= {"costs": (), "subject": None, "policy_covariates": None}
+    for key, summary in fields["summaries"].items() if tag == "effect_fit" else ():
+        if key[0] == "sensitivity":
+            summary[0][["least", "most"]] = -math.inf, math.inf
+    if tag == "effect_fit" and fields["extra"] is not None:
+        learned = fields["extra"].fields
+        tag, fields["policy"] = "policy_fit", learned["strategy"]
+        costs = learned["strategy"].fields["decision"].fields["goal"].fields["costs"]
+        fields["schema"].fields["roles"].fields |= {
+            "costs": tuple(cost.fields["amount"] for cost in costs),
+            "subject": learned["subject"],
+            "policy_covariates": learned["policy_covariates"],
+        }
+    return Record(tag, fields)

@@ -1,0 +1,200 @@
+"""Format 2: every kind of saved record, with its tag and its fields.
+
+Tags and saved names are the format. Classes and attributes are free to change: where a saved name
+is not the attribute's, the table says `saved=attribute`.
+"""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from causal_ppl import models
+from causal_ppl.frames.actions import Actions, Arms
+from causal_ppl.frames.covariates import Covariates, LevelEncoder, NumberEncoder
+from causal_ppl.frames.doses import Doses
+from causal_ppl.frames.features import Feature
+from causal_ppl.frames.fingerprints import Fingerprint
+from causal_ppl.frames.schema import Roles, Schema
+from causal_ppl.inference.assignment.choice_model import ChoiceFit
+from causal_ppl.inference.assignment.dose_ranges import DoseRanges
+from causal_ppl.inference.assignment.propensities import LoggingPolicy
+from causal_ppl.inference.ensemble.mixture import Mixture
+from causal_ppl.inference.ensemble.pooling import Member
+from causal_ppl.inference.estimation.estimates import Estimates
+from causal_ppl.inference.estimation.nuisance import Models
+from causal_ppl.inference.fitted import Fitted, FittedPolicy
+from causal_ppl.inference.fitting.gauss_newton import Fit
+from causal_ppl.inference.fitting.nuts import Chains
+from causal_ppl.inference.policy.action_values import ActionSet, ActionValueModel
+from causal_ppl.inference.policy.constant_actions import ConstantActions
+from causal_ppl.inference.policy.decision_rule import DecisionRule
+from causal_ppl.inference.policy.trained_policy import TrainedPolicy
+from causal_ppl.models import families
+from causal_ppl.models.objective import Operation
+from causal_ppl.models.primitive import Positions
+from causal_ppl.models.rules import Factor, Rules
+from causal_ppl.storage.container import ModelFileError
+from causal_ppl.storage.encoding import Record
+from causal_ppl.storage.saved_model import SavedModel
+
+MAX_FACTORS = 32  # in a rule; a damaged file could otherwise ask for a huge table
+
+_FIT = "schema models fingerprint seed rows=row_count notes summaries"
+RECORDS: dict[str, tuple[type, str]] = {
+    "model": (SavedModel, "estimator settings fit=fitted probes"),
+    "effect_fit": (Fitted, _FIT),
+    "policy_fit": (FittedPolicy, f"{_FIT} policy"),
+    "fingerprint": (Fingerprint, "bits chance total"),
+    "estimates": (Estimates, "index estimate sd df bounds multiplicative=positive columns=extra"),
+    # Reading a table
+    "schema": (Schema, "roles covariates actions"),
+    "roles": (
+        Roles,
+        "covariates outcomes treatment control dose candidate candidate_features weights cluster "
+        "propensity candidate_propensity dose_propensity costs subject policy_covariates",
+    ),
+    "covariates": (Covariates, "encoders left_out"),
+    "number_encoder": (NumberEncoder, "source kind fill low high features"),
+    "level_encoder": (LevelEncoder, "source flagged common has_rare has_missing features"),
+    "feature": (Feature, "name source center scale kind negation"),
+    "actions": (Actions, "arms candidate labels flagged features=describe options doses"),
+    "arms": (Arms, "source labels"),
+    "doses": (Doses, "feature values lower upper nodes shares median"),
+    # Predicting
+    "models": (Models, "assignment=logging outcomes"),
+    "assignment": (LoggingPolicy, "treated_share arm option dose doses ranges uniform_dose"),
+    "choice_model": (ChoiceFit, "features shares params"),
+    "dose_ranges": (DoseRanges, "column level low high"),
+    "ensemble": (Mixture, "family fits weights members best chains unseen"),
+    "member": (Member, "fit rules mean loss cost weight"),
+    "chains": (Chains, "draws stats"),
+    "posterior": (
+        Fit,
+        "program mean covariance prior_precision=precision noise loss training_loss cost anchor",
+    ),
+    "program": (models.Program, "root"),
+    "rule_factor": (Factor, "column kind knot"),
+    "noise": (families.Noise, "scale shape cluster_variance"),
+    "normal": (families.Family, "center scale"),
+    "student": (families.Student, "center scale"),
+    "bernoulli": (families.Bernoulli, "center scale"),
+    "count": (families.Count, "center scale"),
+    "grammar": (models.Grammar, "name extra without"),
+    # Deciding
+    "trained_policy": (TrainedPolicy, "models decision actions=action_set constants columns"),
+    "decision_rule": (
+        DecisionRule,
+        "values=value_model goal policy params gradient=usual_gradient units calibration "
+        "pair_columns reads_gains learned",
+    ),
+    "action_value_model": (ActionValueModel, "models control_dose"),
+    "action_set": (ActionSet, "options logged is_new familiar charges doses"),
+    "constant_actions": (ConstantActions, "option dose effects level"),
+    "policy": (models.Policy, "inputs factors gain_weight"),
+    "goal": (models.Goal, "objective sign outcomes costs"),
+    "effect": (models.Effect, "outcome per"),
+    "cost": (models.Cost, "amount"),
+    "operation": (Operation, "symbol left right"),
+}
+# The built-in kinds of the record "part", which has `kind`, `operands` and `settings`.
+PARTS: dict[str, type] = {
+    "add": models.Add,
+    "subtract": models.Subtract,
+    "multiply": models.Multiply,
+    "divide": models.Divide,
+    "if_then_else": models.IfThenElse,
+    "exp": models.Exp,
+    "constant": models.Constant,
+    "treated": models.Treated,
+    "affine": models.Affine,
+    "curve": models.Curve,
+    "shifted_curve": models.ShiftedCurve,
+    "rules": Rules,
+    "subset": models.Subset,
+    "transform": models.Transform,
+    "kernel": models.Kernel,
+    "match": models.Match,
+    "subject_prior": models.SubjectPrior,
+    "matching_prior": models.MatchingPrior,
+    "dose_likelihood": models.DoseLikelihood,
+}
+_USERS_OWN: dict[str, Any] = {
+    "user_primitive": models.Primitive,
+    "user_factor": models.PolicyFactor,
+}
+_TAGS = {kind: tag for tag, (kind, _) in RECORDS.items()}
+_KINDS = {kind: name for name, kind in PARTS.items()}
+
+
+def _attributes(tag: str) -> dict[str, str]:
+    names = (name.split("=") for name in RECORDS[tag][1].split())
+    return {pair[0]: pair[-1] for pair in names}
+
+
+def describe(value: Any) -> Record | None:
+    """The record of one of the library's objects, with its fields as they are."""
+    if tag := _TAGS.get(type(value)):
+        return Record(
+            tag, {saved: getattr(value, name) for saved, name in _attributes(tag).items()}
+        )
+    if isinstance(value, Positions):
+        return Record("positions", {"columns": tuple(value)})
+    if not isinstance(value, models.Primitive | models.PolicyFactor):
+        return None
+    fields = {"operands": getattr(value, "operands", ()), "settings": value.settings}
+    if type(value) in _KINDS:
+        return Record("part", {"kind": _KINDS[type(value)], **fields})
+    _require_rebuildable(value, fields["operands"])
+    tag = "user_primitive" if isinstance(value, models.Primitive) else "user_factor"
+    return Record(tag, {"kind": type(value).__name__, **fields})
+
+
+def build(value: Any, built: dict[int, Any]) -> Any:
+    """Objects in place of records. It constructs only listed classes, and imports nothing."""
+    if isinstance(value, Record):
+        if id(value) not in built:
+            built[id(value)] = _construct(value, built)
+        return built[id(value)]
+    if isinstance(value, dict):
+        return {key: build(part, built) for key, part in value.items()}
+    if isinstance(value, tuple | list):
+        return type(value)(build(part, built) for part in value)
+    return value
+
+
+def _construct(record: Record, built: dict[int, Any]) -> Any:
+    if (tag := record.tag) in RECORDS:
+        fields = {name: record.fields[saved] for saved, name in _attributes(tag).items()}
+        return RECORDS[tag][0](**build(fields, built))
+    fields = build(record.fields, built)
+    if tag == "positions":
+        return Positions(fields["columns"])
+    if tag == "part":
+        kind = PARTS[fields["kind"]]
+    elif (kind := _USERS_OWN[tag].registry.get(f"user.{fields['kind']}")) is None:
+        raise ModelFileError(
+            f"The model uses the part {str(fields['kind'])[:80]!r}, which is not defined here. "
+            "Import or define that class, then load again."
+        )
+    if kind is Rules and any(len(rule) > MAX_FACTORS for rule in fields["settings"]["rules"]):
+        raise ValueError("a rule is too long")
+    return kind(*fields["operands"], **fields["settings"])
+
+
+def _require_rebuildable(part: models.Primitive | models.PolicyFactor, operands: Any) -> None:
+    """Only the settings are saved, so a user's class must be the same when built from them."""
+    problem = TypeError(
+        f"{type(part).__name__} cannot be saved, because its `settings` do not rebuild it. Pass "
+        "every argument of its constructor on to super().__init__, by keyword."
+    )
+    try:
+        twin = type(part)(*operands, **part.settings)
+    except TypeError as error:
+        raise problem from error
+    for name, value in vars(part).items():
+        comparable = isinstance(
+            value, int | float | str | list | tuple | dict | np.ndarray | Tensor
+        )
+        if comparable and repr(value) != repr(vars(twin).get(name)):
+            raise problem
