@@ -1,12 +1,14 @@
 """The default NESTER beside the kept results of its peers: `python -m benchmarks.effects acic`."""
 
+import numpy as np
 import pandas as pd
 
 from . import peers
 from .common import arguments, mean_and_error, nester, score_nester, show
 from .tasks import SUITES, geometric_mean
 
-TABLES = ("ihdp", "acic", "twins", "jobs", "simulators", "doses", "ihdp_dose")
+DRAWN = ("acic_further", "acic2017", "grf")
+TABLES = ("ihdp", "acic", *DRAWN, "twins", "jobs", "simulators", "doses", "ihdp_dose")
 
 
 def ours(suite: str, random_state: int = 0) -> pd.DataFrame:
@@ -43,6 +45,28 @@ def by_surface(suite: str, results: pd.DataFrame) -> None:
     print(f"geometric mean of the ratios: {geometric_mean(table.ratio):.3f}")
 
 
+def by_third(suite: str, results: pd.DataFrame) -> None:
+    """Every third setting, or design of grf's, was set aside during development."""
+    own = results[results.method == "nester"].set_index(["name", "repeat"])
+    others = results[results.method != "nester"]
+    own["ratio"] = own.pehe_out / others.groupby(["name", "repeat"]).pehe_out.min()
+    own["set aside"] = np.arange(len(own)) // (2 if suite == "grf" else 1) % 3 == 2
+    parts = {"all": own, "used": own[~own["set aside"]], "set aside": own[own["set aside"]]}
+    table = {
+        name: {
+            "data sets": len(part),
+            "pehe": part.pehe_out.mean(),
+            "ratio": geometric_mean(part.ratio),
+            "worst ratio": part.ratio.max(),
+            "coverage": part.coverage.mean(),
+            "worst coverage": part.coverage.min(),
+        }
+        for name, part in parts.items()
+    }
+    show(f"{suite}: ours, and its error over the best peer's", pd.DataFrame(table).T)
+    show(f"{suite}: peers", others.groupby("method")[["pehe_out", "coverage"]].mean())
+
+
 def acic_seeds() -> None:
     """How far the ACIC figures move with the search's own randomness."""
     runs = pd.concat({seed: ours("acic", seed) for seed in range(5)}, names=["random_state"])
@@ -56,4 +80,5 @@ if __name__ == "__main__":
             acic_seeds()
             continue
         results = pd.concat([ours(suite), peers.results(suite)])
-        (by_surface if suite in ("simulators", "doses") else by_method)(suite, results)
+        tables = dict.fromkeys(DRAWN, by_third) | dict.fromkeys(("simulators", "doses"), by_surface)
+        tables.get(suite, by_method)(suite, results)

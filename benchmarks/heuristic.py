@@ -1,14 +1,13 @@
 """The neural heuristic against enumeration: `python -m benchmarks.heuristic`."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 
 import causal_ppl as cp
 from causal_ppl.frames.schema import Roles, Schema
 from causal_ppl.inference.ensemble.learning import Recipe, prepare
-from causal_ppl.inference.search import base_models
+from causal_ppl.inference.search.astar import search
+from causal_ppl.inference.search.expansion import MARGIN, Tree, opening
 from causal_ppl.models import Grammar
 from causal_ppl.models.families import Family
 from causal_ppl.models.likelihood import Likelihood
@@ -23,14 +22,11 @@ def compare(surface: str, recipe: Recipe) -> dict:
     log = Schema.learn(study.data, roles).encode(study.data)
     likelihood = Likelihood.of(log, log.y[:, 0], Family.of(log.y[:, 0]))
     scorer = prepare(likelihood, recipe, (), np.random.default_rng(0))
-    scorer = replace(scorer, reference=base_models.opening(scorer, rounds=12))
-    results = []
-    for margin in (0.0, np.inf):
-        scores = [
-            node.value for node in base_models.expand_grammar(scorer, 10_000, margin).complete
-        ]
-        scores += [scorer.reference.score] * (recipe.grammar.name != "paper")
-        results.append((len(scores), min(scores)))
+    root, results = opening(scorer), []
+    for margin in (MARGIN, np.inf):
+        tree = Tree(("structure", "shape"), likelihood)
+        found = search(tree.roots([root]), tree.expand, 10_000, margin)
+        results.append((len(found.complete), found.complete[0].value))
     (trained, score), (everything, best) = results
     return {"trained": trained, "of": everything, "gap in nats": score - best}
 

@@ -5,7 +5,9 @@ Delete that file after changing a peer or a simulator.
 """
 
 import argparse
+import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from sklearn.model_selection import train_test_split
 
 from causal_ppl.datasets._allocation import allocate
 
-from .tasks import PROB, SUITES, CurveTask, EffectTask, JobsTask, MarketTask, Scores, Task
+from .tasks import PROB, SUITES, CurveTask, EffectTask, JobsTask, MarketTask, Scores, Task, run_r
 
 RESULTS = Path(__file__).parent / "peer_results"
 
@@ -104,12 +106,11 @@ def x_learner(task: EffectTask | JobsTask) -> Scores:
     return task.score(*(pd.DataFrame({"estimate": model.effect(rows)}) for rows in (x, x_test)))
 
 
-def causal_forest(task: EffectTask | JobsTask) -> Scores:
+def fit_causal_forest(x: np.ndarray, t: np.ndarray, y: np.ndarray) -> Any:
     """EconML's CausalForestDML."""
     from econml.dml import CausalForestDML
 
-    x, t, y, x_test = _arrays(task)
-    model = CausalForestDML(
+    return CausalForestDML(
         model_y=BoostedRegressor(),
         model_t=BoostedClassifier(),
         discrete_treatment=True,
@@ -118,6 +119,11 @@ def causal_forest(task: EffectTask | JobsTask) -> Scores:
         n_jobs=1,
         random_state=0,
     ).fit(y, t, X=x)
+
+
+def causal_forest(task: EffectTask | JobsTask) -> Scores:
+    x, t, y, x_test = _arrays(task)
+    model = fit_causal_forest(x, t, y)
     lower, upper = model.effect_interval(x_test, alpha=1 - PROB)
     return task.score(
         pd.DataFrame({"estimate": model.effect(x)}),
@@ -155,6 +161,20 @@ def bcf(task: EffectTask | JobsTask) -> Scores:
         summary(model.mu_hat_train, model.tau_hat_train),
         summary(model.mu_hat_test, model.tau_hat_test),
     )
+
+
+def _in_r(method: str, task: EffectTask | JobsTask) -> Scores:
+    x, t, y, x_test = _arrays(task)
+    with tempfile.TemporaryDirectory() as folder:
+        np.savetxt(Path(folder, "train.csv"), np.column_stack([t, y, x]), delimiter=",")
+        # Where the test rows are the fitted ones, they are not scored twice.
+        np.savetxt(
+            Path(folder, "test.csv"), x[:1] if task.test is task.train else x_test, delimiter=","
+        )
+        run_r("peers.R", method, folder, PROB)
+        effects = pd.read_csv(Path(folder, "effects.csv"))
+    fitted = effects[: len(x)]
+    return task.score(fitted, fitted if task.test is task.train else effects[len(x) :])
 
 
 def lightgbm_curve(task: CurveTask) -> Scores:
@@ -206,7 +226,13 @@ def lightgbm_policy(task: MarketTask) -> Scores:
     return task.score(plan(None), plan(task.budget))
 
 
-_TWO_ARMS = {"x_learner": x_learner, "causal_forest": causal_forest, "bcf": bcf}
+_TWO_ARMS = {
+    "x_learner": x_learner,
+    "causal_forest": causal_forest,
+    "bcf": bcf,
+    "grf": partial(_in_r, "causal_forest"),
+    "bart": partial(_in_r, "bart"),
+}
 PEERS: dict[type, dict[str, Callable[[Any], Scores]]] = {
     EffectTask: _TWO_ARMS,
     JobsTask: _TWO_ARMS,

@@ -17,6 +17,7 @@ from causal_ppl.frames.schema import Roles, Schema
 from causal_ppl.frames.table import as_names, as_table, listing, plain, require_choice
 from causal_ppl.frames.treatments import read_dose
 from causal_ppl.inference.assignment.overlap import check_overlap
+from causal_ppl.inference.assignment.region import Region
 from causal_ppl.inference.estimation.nuisance import Learner
 from causal_ppl.inference.fitted import FittedPolicy
 from causal_ppl.inference.policy.learner import PolicyLearner
@@ -56,7 +57,7 @@ class CTPM(Estimator):
         factors: `causal_ppl.models.PolicyFactor`s of your own, added to the chain.
         restarts: How many times to train the policy; held-out rows choose among them.
         random_state: The seed.
-        n_jobs: How many folds or chains run at once, through joblib.
+        n_jobs: How many refits run at once, through joblib.
         device: Where torch computes. A change takes effect at the next `fit`.
         progress: Show a bar on work that takes over two seconds.
 
@@ -155,13 +156,14 @@ class CTPM(Estimator):
             schema, rows = self._read_training(as_table(data), roles, candidates)
             log, learner = rows.log, self._policy_learner(schema, rows.log, goal)
             held = log.folds(3, np.random.default_rng(seed + 2)) == 0
-            first = learner.fit(log[~held], seed, None, self.n_jobs, bar)
+            first = learner.fit(log[~held], seed, None, bar)
             check_overlap(schema, first.models.logging, log)
-            policy = learner.fit(log, seed + 3, first, self.n_jobs, bar)
+            policy = learner.fit(log, seed + 3, first, bar)
             decision = replace(policy.decision, calibration=calibration(first, log[held]))
         fitted = FittedPolicy(
             schema,
             policy.models,
+            Region.learn(policy.subjects(log).x, decision.value_model.models.outcomes[0].best),
             Fingerprint.of(rows.hashes, rows.total_hash),
             seed,
             rows.offered,
@@ -170,7 +172,7 @@ class CTPM(Estimator):
         )
         split = Split(held, replace(fitted, models=first.models, policy=first))
         # Values come from the split, so only overlap and balance need cross-fitting.
-        training = Training(rows, replace(learner.learner, families=()), split=split)
+        training = Training(rows, replace(learner.learner, families=()), splits=1, holdout=split)
         self._fit = Analysis(fitted, training, self.device)
         return self
 

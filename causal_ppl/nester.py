@@ -15,6 +15,7 @@ from causal_ppl.frames.schema import Roles, Schema
 from causal_ppl.frames.table import Table, as_frame, as_names, as_table, plain, require_choice
 from causal_ppl.frames.treatments import Treatments, is_continuous
 from causal_ppl.inference.assignment.overlap import check_overlap
+from causal_ppl.inference.assignment.region import Region
 from causal_ppl.inference.ensemble.learning import Recipe
 from causal_ppl.inference.estimation.nuisance import Learner
 from causal_ppl.inference.fitted import Fitted
@@ -40,7 +41,7 @@ class NESTER(Estimator):
         propensity: The known P(not control), as a constant or a column, or a mapping by arm.
         weights: A column of sampling weights.
         cluster: A column of groups whose rows are not independent.
-        family: `"auto"`, `"normal"`, `"student"`, `"bernoulli"` or `"count"`.
+        family: `"auto"`, `"normal"`, `"student"`, `"bernoulli"`, `"count"` or `"amount"`.
         treatment_type: `"auto"`, `"discrete"` or `"continuous"`.
         grammar: `"default"`, `"paper"`, or a `causal_ppl.models.Grammar`.
         max_depth: The most factors in a rule; in the paper's grammar, the depth of the tree.
@@ -48,7 +49,7 @@ class NESTER(Estimator):
         program: `"tarnet"`, `"cfr"`, `"dragonnet"` or a primitive: fit it, and skip the search.
         inference: `"laplace"`, or `"nuts"` to sample the best program's posterior as well.
         random_state: The seed.
-        n_jobs: How many folds or chains run at once, through joblib.
+        n_jobs: How many refits or chains run at once, through joblib.
         device: Where torch computes. A change takes effect at the next `fit`.
         progress: Show a bar on work that takes over two seconds.
 
@@ -74,6 +75,7 @@ class NESTER(Estimator):
     predict = method(effects.predict)
     average_effect = method(effects.average_effect)
     average_outcome = method(effects.average_outcome)
+    cross_fitted = method(effects.cross_fitted)
     score = method(effects.score)
     heterogeneity = method(effect_checks.heterogeneity)
     sensitivity = method(effect_checks.sensitivity)
@@ -130,18 +132,33 @@ class NESTER(Estimator):
             schema, rows = self._read_training(table, self._roles(table))
             Treatments.of(schema).read(None, "control")
             outcome = rows.log.y[:, 0]
-            family = choose_family(outcome, self.family, self.outcome).of(outcome)
+            family = choose_family(outcome, self.family, self.outcome, rows.log.option).of(outcome)
             learner = Learner(self._recipe(schema), (family,), schema.actions.doses)
-            models, featured = learner.fit(rows.log, seed, n_jobs=self.n_jobs, bar=bar)
+            models, featured = learner.fit(rows.log, seed, is_main=True, bar=bar)
             check_overlap(schema, models.logging, rows.log)
+            mixture = models.outcomes[0]
+            # Refits keep the main fit's model of the noise, and find all else for themselves.
+            family = replace(mixture.family, ceiling=family.ceiling)
+            learner = replace(learner, families=(family,))
+            training: Training = Training(rows, learner, featured.propensity)
+            if self.program is None:
+                refits = training.refits(seed, self.n_jobs, bar).models
+                mixture = mixture.with_refits([refit.outcomes[0] for refit in refits])
             if self.inference == "nuts":
-                mixture, likelihood = models.outcomes[0], Likelihood.of(featured, outcome, family)
+                likelihood = Likelihood.of(featured, outcome, family)
                 chains = nuts.sample(mixture.best, likelihood, seed + 3, self.n_jobs, bar)
                 nuts.warn_if_unmixed(chains)
-                models = replace(models, outcomes=(replace(mixture, chains=chains),))
-        fingerprint = Fingerprint.of(rows.hashes, rows.total_hash)
-        fitted = Fitted(schema, models, fingerprint, seed, rows.offered, tuple(notes))
-        self._fit = Analysis(fitted, Training(rows, learner, featured.propensity), self.device)
+                mixture = replace(mixture, chains=chains)
+        fitted = Fitted(
+            schema,
+            replace(models, outcomes=(mixture,)),
+            Region.learn(rows.log.x, mixture.best),
+            Fingerprint.of(rows.hashes, rows.total_hash),
+            seed,
+            rows.offered,
+            tuple(notes),
+        )
+        self._fit = Analysis(fitted, training, self.device)
         return self
 
     def _check_settings(self) -> None:

@@ -3,3 +3,19 @@
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+
+from causal_ppl.inference.estimation import nuisance
+
+# These test reading, saving and drawing, for which two refits show as much as six.
+PLUMBING = ("frames", "queries", "reporting", "storage", "test_devices.py", "test_sklearn.py")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def refits(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if {request.path.name, request.path.parent.name} & set(PLUMBING):
+            patch.setattr(nuisance, "MANY_ROWS", 0)
+            patch.setattr(nuisance, "FEWER_SPLITS", 1)
+        yield

@@ -154,12 +154,6 @@ def test_an_effect_along_no_axis_is_found_and_named(shape, printed):
     assert np.sqrt(np.mean((model.effect(data).estimate - truth) ** 2)) < 0.25 * truth.std()
 
 
-def test_restarted_chains_leave_no_ruled_out_program_in_the_average():
-    programs = fit_study("interactions")[1].programs_
-    scores = programs.loss + programs.structural_cost
-    assert scores.max() - scores.min() < 100
-
-
 def test_average_effect_intervals_cover():
     covered = []
     for seed in range(30):

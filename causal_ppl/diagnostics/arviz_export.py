@@ -204,6 +204,39 @@ class ProgramDraws:
             means.append(total / log.weight.sum())
         self.export.add("posterior", "program_effect", torch.stack(means, 1), treatment=labels)
 
+    def add_ensemble(
+        self, log: Log, actions: list[Action], baseline: Action, labels: pd.Index, rows: Any
+    ) -> None:
+        """The draws behind `effect`: their mean over these rows and, if labelled, for each.
+
+        A draw is one from the posterior on all rows, plus or minus one refit's deviation.
+        """
+        mixture, rng, count = self.mixture, self.export.rng, self.export.count
+        shares = [refit.weight for refit in mixture.refits]
+        part = rng.choice(len(shares) or 1, count, p=shares or None)
+        sign = log.weight.new_tensor(rng.choice([-1.0, 1.0], (count, 1)))
+        own = rng.choice(len(mixture.fits), count, p=mixture.weights)
+        seeds, effects = [draw_seed(rng) for _ in mixture.fits], []
+        for action in actions:
+            sides = [log.given(*side) for side in (action, baseline)]
+            inputs = [side.inputs() for side in sides]
+            (between, _), *refits = mixture.deviations(*mixture.each(inputs))
+            drawn = between[own] + sum(sign * gaps[part] for gaps, _ in refits)
+            for place, fit in enumerate(mixture.fits):
+                derivatives, covariance = mixture.sensitivities(fit, inputs)
+                variances, axes = torch.linalg.eigh(covariance)
+                shape = int((own == place).sum()), len(axes)
+                white = axes.new_tensor(np.random.default_rng(seeds[place]).standard_normal(shape))
+                drawn[own == place] += white * variances.clamp(min=0).sqrt() @ axes.T @ derivatives
+            effects.append(
+                mixture.moments(sides[0], sides[1])[0] + drawn * mixture.variance_factor**0.5
+            )
+        stacked = torch.stack(effects, 1)
+        mean = stacked @ log.weight / log.weight.sum()
+        self.export.add("posterior", "ensemble_effect", mean, treatment=labels)
+        if rows is not None:
+            self.export.add("posterior", "effect", stacked, treatment=labels, row=rows)
+
     def add_rows(self, log: Log, labels: Any) -> None:
         """Observed outcomes, predictive draws and the log likelihood, in the outcome's units.
 
@@ -225,7 +258,9 @@ class ProgramDraws:
         for group in self.flats:
             values = self._values(group, log.inputs())
             if group == "posterior":
-                density = summed(likelihood.rows(values, noise) - log.weight * np.log(family.scale))
+                density = summed(
+                    likelihood.rows(values, noise) - log.weight * family.log_unit(log.y[:, 0])
+                )
                 if log.cluster is not None:
                     density += torch.vmap(likelihood.cluster_log_probs, (0, None))(values, noise)
                 export.add("log_likelihood", "outcome", density, **coords)

@@ -54,7 +54,7 @@ def _unsupported(
     rows = nuisance.log.shuffle(np.random.default_rng(0))[: max(SUPPORT_CELLS // width, 200)]
     sample = nuisance.only(rows)
     seen = sample.each(lambda models, log, _: [supported(models.logging, log)])[0]
-    return sample.log.weight @ (~seen).double() / sample.log.weight.sum()
+    return sample.log.weight @ (1 - seen) / sample.log.weight.sum()
 
 
 def _arm_support(logging: LoggingPolicy, log: Log, several: bool) -> Tensor:

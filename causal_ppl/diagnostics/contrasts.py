@@ -36,6 +36,7 @@ class Contrast:
     charge: Tensor | None = None  # the part of the gain that is known
     forecast: Tensor | None = None  # the prediction of the gain that is put to the test
     priority: Tensor | None = None  # a policy's own ranking
+    actions: tuple[Action, Action] | None = None  # the action and its baseline, if all get the same
 
     @classmethod
     def constant(
@@ -49,7 +50,15 @@ class Contrast:
         """The effect on the only outcome of giving everyone the same action."""
         everyone = StochasticPlan.constant(nuisance.log, *action)
         ones = nuisance.log.weight.new_ones(1)
-        return cls(label, nuisance, everyone, MeanOutcome(*baseline), ones, target)
+        return cls(
+            label,
+            nuisance,
+            everyone,
+            MeanOutcome(*baseline),
+            ones,
+            target,
+            actions=(action, baseline),
+        )
 
     @classmethod
     def planned(cls, evaluator: Evaluator, plan: Plan, gradient: Tensor) -> "Contrast":

@@ -1,6 +1,6 @@
 """Whether effects differ between subjects as predicted: RATE, calibration and a projection."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -22,9 +22,25 @@ Row = tuple[str, object, Estimate, float]  # check, term, what was found, what w
 
 
 def heterogeneity(
-    contrasts: Sequence[Contrast], features: Sequence[Feature], columns: Sequence[int] | None
+    splits: Iterable[Sequence[Contrast]], features: Sequence[Feature], columns: Sequence[int] | None
 ) -> Estimates:
-    """All checks of all contrasts. `columns` are those to project on; by default a choice."""
+    """All checks of all contrasts, averaged over the splits. `columns` are those to project on.
+
+    However splits depend on each other, the sd of a mean is at most the mean of the sds. So that is
+    what it gets: the tests stay valid, and no longer turn on one split's luck.
+    """
+    tables = [_checked(contrasts, features, columns) for contrasts in splits]
+    rows = pd.concat(tables).groupby(level=[0, 1, 2], sort=False)
+    table = rows.mean().assign(df=rows.df.min())[2 * rows.size() >= len(tables)]
+    estimate, sd, df, low, high, predicted = table.to_numpy().T.copy()
+    p_value = 2 * special.stdtr(df, -np.abs(estimate) / np.maximum(sd, np.finfo(float).tiny ** 0.5))
+    extra = {"p_value": p_value, "predicted": predicted}
+    return Estimates(table.index, estimate, sd, df, (low, high), extra=extra)
+
+
+def _checked(
+    contrasts: Sequence[Contrast], features: Sequence[Feature], columns: Sequence[int] | None
+) -> pd.DataFrame:
     keys, estimates, predicted = [], [], []
     for contrast in contrasts:
         if contrast.weight.count_nonzero() < 2 * GROUPS:
@@ -41,10 +57,9 @@ def heterogeneity(
             estimates.append(estimate)
             predicted.append(forecast)
     index = pd.MultiIndex.from_tuples(keys, names=["check", "treatment", "term"])
-    found = Estimates.of(estimates, index)
-    errors = np.abs(found.estimate) / np.maximum(found.sd, np.finfo(float).tiny ** 0.5)
-    p_value = 2 * special.stdtr(found.df, -errors)
-    return replace(found, extra={"p_value": p_value, "predicted": np.array(predicted)})
+    values = [(np.clip(e.value, *e.bounds), e.sd, e.df, *e.bounds) for e in estimates]
+    table = pd.DataFrame(values, index, ["estimate", "sd", "df", "low", "high"])
+    return table.assign(predicted=predicted)
 
 
 def by_check(table: pd.DataFrame) -> pd.DataFrame:

@@ -5,6 +5,7 @@ from typing import Any
 
 from causal_ppl.frames.fingerprints import Fingerprint
 from causal_ppl.frames.schema import Schema
+from causal_ppl.inference.assignment.region import Region
 from causal_ppl.inference.estimation.nuisance import Models
 from causal_ppl.inference.policy.trained_policy import TrainedPolicy
 
@@ -15,6 +16,7 @@ class Fitted:
 
     schema: Schema
     models: Models
+    region: Region | None  # where the covariates that answers read were seen together
     fingerprint: Fingerprint
     seed: int
     row_count: int

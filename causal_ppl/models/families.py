@@ -8,8 +8,16 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from causal_ppl.frames.log import Inputs
+from causal_ppl.models.program import Program
+from causal_ppl.models.tweedie import Tweedie
+
 # Noise in standard units stays above this, so that an exact outcome has a finite likelihood.
 NOISE_FLOOR = 0.01
+# Of the mean variance, added to each row's: no row counts as much more precise than the average.
+# Precision weights would otherwise fit the quiet rows alone, and miss the mean.
+VARIANCE_FLOOR = 0.25
+MANY_ZEROS = 0.3
 
 
 @dataclass(frozen=True)
@@ -19,6 +27,22 @@ class Noise:
     scale: Tensor
     shape: float = 5.0
     cluster_variance: float = 0.1
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How the noise varies between subjects: a program for the log of its scale."""
+
+    program: Program
+    mean: Tensor
+    usual: float = 1.0  # the mean square of that scale over the fitted rows
+
+    def log_scale(self, inputs: Inputs) -> Tensor:
+        return self.program.compute(self.program.unpack(self.mean.to(inputs.x)), inputs).double()
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        variance = (2 * self.log_scale(inputs)).clamp(max=30).exp() / self.usual
+        return ((variance + VARIANCE_FLOOR) / (1 + VARIANCE_FLOOR)).sqrt()
 
 
 @dataclass(frozen=True)
@@ -32,6 +56,8 @@ class Family:
 
     center: float = 0.0
     scale: float = 1.0
+    spread: Spread | None = None
+    ceiling: float = 12.0  # the value at which a log link levels off
 
     @classmethod
     def of(cls, y: Tensor) -> "Family":
@@ -43,6 +69,10 @@ class Family:
 
     def decode(self, y: Tensor) -> Tensor:
         return self.center + self.scale * y
+
+    def log_unit(self, y: Tensor) -> Tensor | float:
+        """What a log density loses when encoded outcomes go back to their own units."""
+        return math.log(self.scale)
 
     def mean(self, value: Tensor) -> Tensor:
         return self.center + self.scale * value
@@ -64,16 +94,24 @@ class Family:
         return (y - value) ** 2
 
     def fit_noise(
-        self, value: Tensor, y: Tensor, weight: Tensor, arm: Tensor, noise: Noise, used: float
+        self,
+        value: Tensor,
+        y: Tensor,
+        weight: Tensor,
+        arm: Tensor,
+        spread: Tensor | float,
+        noise: Noise,
+        used: float,
     ) -> Noise:
         """Update the noise, given that the mean has used up `used` degrees of freedom."""
-        scale = noise.scale[arm]
+        scale = noise.scale[arm] * spread
         if self.shapes:
             fits = [weight @ self.distribution(value, scale, s).log_prob(y) for s in self.shapes]
             noise = replace(noise, shape=self.shapes[int(torch.stack(fits).argmax())])
         squares = self.squares(value, y, scale, noise.shape)
         if squares is None:
             return noise
+        squares = squares / spread**2
         rows, sums = (torch.bincount(arm, w, len(noise.scale)) for w in (weight, weight * squares))
         # Shared parameters use rows in proportion; an arm's own parameters do not.
         taken = used * (rows / rows.sum() + (rows > 0) / (rows > 0).sum()) / 2
@@ -153,7 +191,7 @@ class Count(_Linked):
         return cls(math.log(max(float(y.mean()), 1e-6)))
 
     def mean(self, value: Tensor) -> Tensor:
-        return torch.exp(self.center + value.clamp(-30, 12))
+        return torch.exp(self.center + value.clamp(-30, self.ceiling))
 
     def slope(self, value: Tensor) -> Tensor:
         return self.mean(value)
@@ -167,22 +205,81 @@ class Count(_Linked):
         return (y - mean) / (1 + mean / shape), mean / (1 + mean / shape)
 
 
-FAMILIES = {family.name: family for family in (Family, Student, Bernoulli, Count)}
+@dataclass(frozen=True)
+class Amount(Count):
+    """Amounts that are often zero: a Tweedie with a log link, whose variance is φ·mean^1.5.
+
+    Its score is linear in the outcome, so it fits the mean whatever the amounts' true shape is.
+    φ is Pearson's, which the likelihood does not peak at, so all programs compared must share it.
+    """
+
+    name = "amount"
+    shapes = ()
+
+    dispersion: float = 1.0
+
+    @classmethod
+    def of(cls, y: Tensor) -> "Amount":
+        family = cls(Count.of(y).center)
+        return family.around(torch.zeros_like(y), family.encode(y))
+
+    def around(self, value: Tensor, y: Tensor) -> "Amount":
+        """With the dispersion of encoded outcomes about these values."""
+        mean = self._relative(value)
+        squares = (y - mean) ** 2 / mean.clamp(min=0.05) ** 1.5  # or a tiny mean would decide it
+        return replace(self, dispersion=max(float(squares.mean().float()), NOISE_FLOOR**2))
+
+    def encode(self, y: Tensor) -> Tensor:
+        return (y / math.exp(self.center)).float().double()
+
+    def decode(self, y: Tensor) -> Tensor:
+        return y * math.exp(self.center)
+
+    def log_unit(self, y: Tensor) -> Tensor:
+        return self.center * (y > 0).double()
+
+    def _relative(self, value: Tensor) -> Tensor:
+        return value.clamp(-30, self.ceiling).exp()
+
+    def distribution(self, value: Tensor, scale: Tensor, shape: float) -> dist.TorchDistribution:
+        return Tweedie(self._relative(value), self.dispersion, validate_args=False)
+
+    def score(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> tuple[Tensor, Tensor]:
+        mean = self._relative(value)
+        return (y - mean) * mean.rsqrt() / self.dispersion, mean.sqrt() / self.dispersion
 
 
-def choose_family(y: Tensor, name: str, column: object) -> type[Family]:
-    """The family asked for, checked against the outcome. "auto" picks only ones that fit means."""
-    binary = (y == 0) | (y == 1)
-    counted = (y >= 0) & (y == y.round())
+FAMILIES = {family.name: family for family in (Family, Student, Bernoulli, Count, Amount)}
+
+
+def choose_family(y: Tensor, name: str, column: object, arm: Tensor | None = None) -> type[Family]:
+    """The family asked for, checked against the outcome. "auto" picks only ones that fit means.
+
+    It picks amounts only if it is told each row's `arm`.
+    """
+    binary, counted = (y == 0) | (y == 1), (y >= 0) & (y == y.round())
     if name == "auto":
-        return Bernoulli if binary.all() else Count if counted.all() and _count_like(y) else Family
-    for family, valid, holds in (("bernoulli", binary, "0 or 1"), ("count", counted, "counts")):
+        if binary.all():
+            return Bernoulli
+        if counted.all() and _count_like(y):
+            return Count
+        return Amount if arm is not None and _amount_like(y, arm) else Family
+    kinds = ("bernoulli", binary, "0 or 1"), ("count", counted, "counts")
+    for family, valid, holds in (*kinds, ("amount", y >= 0, "no negative value")):
         if name == family and not valid.all():
             raise ValueError(
                 f"family={name!r} needs {column!r} to hold {holds}, but {int((~valid).sum()):,} "
                 f"rows hold values such as {float(y[~valid][0]):g}. Recode it, or use 'normal'."
             )
     return FAMILIES[name]
+
+
+def _amount_like(y: Tensor, arm: Tensor) -> bool:
+    """Often zero in every arm, but not always, and otherwise skewed to the right."""
+    zeros = (torch.bincount(arm, (y == 0).double()) / torch.bincount(arm))[arm.unique()]
+    if y.min() < 0 or zeros.min() < MANY_ZEROS or zeros.max() == 1:
+        return False
+    return bool(y[y > 0].mean() > y[y > 0].median())
 
 
 def _count_like(y: Tensor) -> bool:

@@ -12,7 +12,7 @@ from causal_ppl.models.program import Program
 from causal_ppl.models.readable import Affine, Constant, Curve, ShiftedCurve, Treated
 
 FIXED_PROGRAMS = ("tarnet", "cfr", "dragonnet")
-PARTS = ("terms", "affine", "exp", "kernel", "subset", "transform", "if", "arithmetic")
+PARTS = ("terms", "affine", "exp", "kernel", "subset", "wide", "transform", "if", "arithmetic")
 LINK_COLUMNS = 200
 KERNEL_OPTIONS = 6
 
@@ -56,7 +56,7 @@ class Grammar:
         name: `"default"`, or `"paper"` for the paper's Table 1 alone.
         extra: Primitives of your own. Each may stand for the baseline or for the effect.
         without: Parts to leave out, among "terms" (the rules), "affine", "exp", "kernel",
-            "subset", "transform", "if" and "arithmetic".
+            "subset" (all networks), "wide" (the wide ones), "transform", "if" and "arithmetic".
     """
 
     name: str = "default"
@@ -101,8 +101,8 @@ class Grammar:
             programs.append(base.plus(Hole(IfThenElse(Treated(), *links), role="link")))
         return programs
 
-    def focused(self, setting: Setting, few: Positions) -> list[Program]:
-        """Effects in the few modifiers: a link, a slanted threshold and a smooth surface."""
+    def shapes(self, setting: Setting, few: Positions) -> list[Primitive]:
+        """Effects in a few modifiers: a link, a slanted threshold and a smooth surface."""
         shapes: list[Primitive] = []
         if not few or not self.has("terms"):
             return []
@@ -114,7 +114,7 @@ class Grammar:
         if self.has("kernel") and len(options) <= KERNEL_OPTIONS:
             dose = (DOSE,) if setting.dose_range else ()
             shapes.append(Kernel(columns=Positions((*few, *dose, *options))))
-        return [self.start(setting)[0].plus(setting.gated(shape)) for shape in shapes]
+        return [setting.gated(shape) for shape in shapes]
 
     def children(self, program: Program, setting: Setting) -> list[Program]:
         """Each way to fill the program's first hole."""

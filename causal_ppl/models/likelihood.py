@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 import pyro
+import torch
 from pyro.nn import PyroModule
 from torch import Tensor
 
@@ -75,12 +76,21 @@ class Likelihood:
         """Which noise scale each row has."""
         return self.log.option if len(self.log.options) <= MAX_ARMS else self.log.treated.long()
 
+    @cached_property
+    def spread(self) -> Tensor | float:
+        """Each row's noise, relative to its arm's."""
+        spread = self.family.spread
+        return 1.0 if spread is None else torch.cat([spread(part) for _, part in self.batches(128)])
+
+    def scale(self, noise: Noise) -> Tensor:
+        return noise.scale[self.arm] * self.spread
+
     def first_noise(self) -> Noise:
         arms = len(self.log.options)
         return Noise(self.y.new_ones(arms if arms <= MAX_ARMS else 2))
 
     def _raw_score(self, value: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
-        parts = self.family.score(value, self.y, noise.scale[self.arm], noise.shape)
+        parts = self.family.score(value, self.y, self.scale(noise), noise.shape)
         return parts[0] * self.log.weight, parts[1] * self.log.weight
 
     def _by_cluster(self, values: Tensor) -> Tensor:
@@ -110,7 +120,7 @@ class Likelihood:
         return (gain - (precision * noise.cluster_variance).log()) / 2
 
     def distribution(self, value: Tensor, noise: Noise) -> pyro.distributions.TorchDistribution:
-        return self.family.distribution(value, noise.scale[self.arm], noise.shape)
+        return self.family.distribution(value, self.scale(noise), noise.shape)
 
     def rows(self, value: Tensor, noise: Noise) -> Tensor:
         """Each row's weighted log likelihood, as if rows were independent."""
@@ -130,7 +140,9 @@ class Likelihood:
             variance = min(max(float(intercept @ intercept) / free, 1e-4), 4.0)
             noise = replace(noise, cluster_variance=variance)
             value, used = value + intercept[self.log.cluster], used + resolved
-        return self.family.fit_noise(value, self.y, self.log.weight, self.arm, noise, used)
+        return self.family.fit_noise(
+            value, self.y, self.log.weight, self.arm, self.spread, noise, used
+        )
 
 
 class OutcomeModel(PyroModule):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from causal_ppl.frames.features import DOSE
 from causal_ppl.frames.log import Inputs
-from causal_ppl.models.primitive import Leaf, Primitive
+from causal_ppl.models.primitive import Leaf, Linear, Primitive
 from causal_ppl.models.priors import Params, Prior
 
 
@@ -98,6 +98,28 @@ class Transform(Subset):
     @property
     def reads_action(self) -> bool:
         return True
+
+
+class Network(Leaf, Linear):
+    """A wide network whose hidden layers were trained beforehand. Its last layer has a posterior.
+
+    Args:
+        columns: As for `Leaf`.
+        layers: Each hidden layer's weights, shaped (1 + inputs, units), with the biases first.
+    """
+
+    cost = 4.0
+
+    def __init__(self, *, columns: Any = None, layers: tuple[Tensor, ...]) -> None:
+        super().__init__(columns=columns, layers=layers)
+
+    def priors(self) -> dict[str, Prior]:
+        return {"weight": Prior((self.settings["layers"][-1].shape[1],), 0.5, tuned=True)}
+
+    def features(self, inputs: Inputs) -> Tensor:
+        first, second = (layer.to(inputs.x) for layer in self.settings["layers"])
+        hidden = (inputs.project(self.columns, first[1:]).movedim(0, -1) + first[0]).relu()
+        return torch.nn.functional.silu(hidden @ second[1:] + second[0]).movedim(-1, 0)
 
 
 class Kernel(Leaf):

@@ -107,7 +107,10 @@ class IfThenElse(Readable):
 
 
 class Exp(Readable):
-    """`(exp(k u) - 1) / k` with a learned rate k, so it passes smoothly through linear."""
+    """`(exp(k u) - 1) / k` with a learned rate k, so it passes smoothly through linear.
+
+    It levels off where `k u` passes the setting `ceiling`, which a fit takes from its rows.
+    """
 
     cost = 3.0
     LARGEST_EXPONENT = 8.0
@@ -120,8 +123,8 @@ class Exp(Readable):
         return torch.where(params["rate"].abs() < 1e-3, 1e-3, params["rate"])
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
-        rate = self.rate(params)
-        return torch.expm1((rate * operands[0]).clamp(max=self.LARGEST_EXPONENT)) / rate
+        rate, ceiling = self.rate(params), self.settings.get("ceiling", self.LARGEST_EXPONENT)
+        return torch.expm1((rate * operands[0]).clamp(max=ceiling)) / rate
 
     def parts(self, view: View, scale: float) -> Sum:
         rate = float(self.rate(view.values[self]))

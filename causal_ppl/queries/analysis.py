@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -20,7 +19,7 @@ from causal_ppl.frames.schema import Schema
 from causal_ppl.frames.table import as_table
 from causal_ppl.inference.assignment.contradictions import arm_gap, refuse_contradicted
 from causal_ppl.inference.assignment.propensities import LoggingPolicy
-from causal_ppl.inference.estimation.nuisance import Learner, Models, Nuisance, cross_fit
+from causal_ppl.inference.estimation.nuisance import SPLITS, Learner, Models, Nuisance, cross_fit
 from causal_ppl.inference.fitted import Fitted
 from causal_ppl.runtime import progress_bar, warn
 
@@ -43,8 +42,16 @@ class Training(Generic[F]):
     rows: Rows
     learner: Learner  # what cross-fitting repeats
     propensity: Tensor | None = None  # the out-of-fold columns that the outcome models saw
-    split: Split[F] | None = None
+    splits: int = SPLITS
+    holdout: Split[F] | None = None  # for tests, where the refits cannot serve
     cross_fitted: Nuisance | None = None
+
+    def refits(self, seed: int, n_jobs: int | None, bar: tqdm | None) -> Nuisance:
+        """The rows with their out-of-sample models, which are fitted when first needed."""
+        if self.cross_fitted is None:
+            log = self.rows.log
+            self.cross_fitted = cross_fit(log, self.learner, seed + 1, n_jobs, bar, self.splits)
+        return self.cross_fitted
 
 
 @dataclass(frozen=True)
@@ -132,22 +139,19 @@ class Analysis(Generic[F]):
         place = self._among_fitted(rows)
         if place is None:
             return self.unseen_by(self.fitted, rows.log)
-        training, fitted = self.trained, self.fitted
-        if training.cross_fitted is None:
-            with self.bar("cross-fitting") as bar:
-                training.cross_fitted = cross_fit(
-                    training.rows.log,
-                    training.learner,
-                    fitted.models,
-                    fitted.seed + 1,
-                    self.n_jobs,
-                    bar,
-                )
-        crossed = training.cross_fitted
-        if rows is training.rows:
+        crossed = self._refits()
+        if rows is self.trained.rows:
             return crossed
-        fold = crossed.fold[place].where(place >= 0, len(crossed.models))
-        return Nuisance(rows.log, fold, (*crossed.models, fitted.models))
+        fold = crossed.fold[place].where(place[:, None] >= 0, len(crossed.models))
+        return Nuisance(rows.log, fold, (*crossed.models, self.fitted.models))
+
+    def _refits(self) -> Nuisance:
+        with self.bar("cross-fitting") as bar:
+            return self.trained.refits(self.fitted.seed, self.n_jobs, bar)
+
+    def in_region(self, x: Tensor) -> Tensor | bool:
+        region = self.fitted.region
+        return True if region is None else region.holds(x)
 
     def unseen_by(self, fitted: F, log: Log) -> Nuisance:
         """Rows that this fit never saw, with its models, unless they were assigned otherwise."""
@@ -163,33 +167,32 @@ class Analysis(Generic[F]):
             return self.reference(log)
         return Nuisance.of(log, Models(logging, fitted.models.outcomes))
 
-    def held_out(self, data: Any) -> tuple[Rows, F]:
-        """Rows that no search has seen, and the fit that they are held out from."""
+    def held_out(self, data: Any) -> list[tuple[Rows, F]]:
+        """Sets of rows that no search has seen, each with the fit that it is held out from."""
         rows = self.rows(data)
         place = self._among_fitted(rows)
         if place is None:
-            return rows, self.fitted
+            return [(rows, self.fitted)]
         if (place < 0).any():
             raise ValueError(
                 f"{int((place >= 0).sum()):,} of these {len(place):,} rows were used in the fit, "
                 "so they are not held out. Pass new rows only, or leave `data` out."
             )
-        split = self._split()
-        if split.held[place].sum() < 2:
+        splits = [split for split in self._splits() if split.held[place].sum() >= 2]
+        if not splits:
             raise ValueError(
                 "These rows were all used in the fit. Pass new rows, or leave `data` out."
             )
-        return rows.only(split.held[place]), split.fitted
+        return [(rows.only(split.held[place]), split.fitted) for split in splits]
 
-    def _split(self) -> Split[F]:
-        training, seed = self.trained, self.fitted.seed
-        if training.split is None:
-            log = training.rows.log
-            held = log.folds(2, np.random.default_rng(seed + 2)) == 0
-            with self.bar("searching on half of the rows") as bar:
-                models = training.learner.fit(log[~held], seed, None, "lean", self.n_jobs, bar)[0]
-            training.split = Split(held, replace(self.fitted, models=models))
-        return training.split
+    def _splits(self) -> list[Split[F]]:
+        if self.trained.holdout is not None:
+            return [self.trained.holdout]
+        refits = self._refits()
+        return [
+            Split((refits.fold == k).any(1), replace(self.fitted, models=models))
+            for k, models in enumerate(refits.models)
+        ]
 
     def reference(self, log: Log) -> Nuisance:
         """Models cross-fitted on these rows alone, whatever the estimator's settings are."""
@@ -198,4 +201,4 @@ class Analysis(Generic[F]):
                 f"`score` needs {2 * limits.MIN_ROWS} held-out rows, and has {len(log)}."
             )
         with self.bar("cross-fitting") as bar:
-            return cross_fit(log, Learner.default(self.schema, log), None, 0, self.n_jobs, bar)
+            return cross_fit(log, Learner.default(self.schema, log), 0, self.n_jobs, bar, 1)

@@ -1,6 +1,6 @@
 """The diagnostics that both estimators offer, on the contrasts that each one supplies."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 
 from causal_ppl.diagnostics import assignment, heterogeneity, sensitivity
 from causal_ppl.diagnostics.contrasts import Contrast, Unavailable, by_group
+from causal_ppl.diagnostics.own_effects import refuse_own_effects
 from causal_ppl.frames.groups import read_groups
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.rows import Rows, UsableRows
@@ -95,7 +96,7 @@ def heterogeneity_table(
     covariates: Any,
     prob: float,
     key: tuple,
-    contrasts: Callable[[], list[Contrast]],
+    contrasts: Callable[[], Iterable[list[Contrast]]],
 ) -> pd.DataFrame:
     names = as_names(covariates, "covariates")
     columns = None if covariates is None else _positions(analysis, names, "covariates")
@@ -150,7 +151,10 @@ def effects_by(
     at = None
     if column is not None and column.dtype.kind in "iuf" and column.nunique() > 2:
         at = column.groupby(codes).median().to_numpy(float, na_value=np.nan)
-    return by_group(contrasts, torch.from_numpy(codes).to(analysis.device), labels), at
+    groups = torch.from_numpy(codes).to(analysis.device)
+    pairs = [contrast.actions for contrast in contrasts if contrast.actions]
+    refuse_own_effects(groups, analysis.fitted.models, contrasts[0].nuisance, pairs)
+    return by_group(contrasts, groups, labels), at
 
 
 def gather(

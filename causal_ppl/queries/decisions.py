@@ -43,7 +43,7 @@ class Trial:
 
     @classmethod
     def of(cls, analysis: PolicyAnalysis, data: Any) -> "Trial":
-        rows, fitted = analysis.held_out(data)
+        rows, fitted = analysis.held_out(data)[0]
         policy, nuisance = fitted.policy, analysis.unseen_by(fitted, rows.log)
         return cls(rows, policy, Evaluator(nuisance, policy.decision, policy.action_set.charges))
 
@@ -86,7 +86,8 @@ def model(analysis: PolicyAnalysis) -> PolicyModel:
 
 def _subjects(analysis: PolicyAnalysis, data: Any, counted: bool = False) -> tuple[pd.Index, Log]:
     index, subjects = analysis.schema.read_subjects(data, counted)
-    return index, subjects.to(analysis.device)
+    in_range = subjects.in_range & analysis.in_region(subjects.x)  # type: ignore[operator]
+    return index, replace(subjects, in_range=in_range).to(analysis.device)
 
 
 def _action_set(analysis: PolicyAnalysis, candidates: Any, doses: Any) -> tuple[Actions, ActionSet]:
@@ -271,7 +272,7 @@ def score(analysis: PolicyAnalysis, data: Any, y: None = None) -> float:
     The doubly robust scores come from default models cross-fitted on these rows alone. An
     objective that needs a limit is scored at a share of 0.2.
     """
-    rows, fitted = analysis.held_out(data)
+    rows, fitted = analysis.held_out(data)[0]
     policy, decision = fitted.policy, fitted.policy.decision
     evaluator = Evaluator(analysis.reference(rows.log), decision, policy.action_set.charges)
     trial = Trial(rows, policy, evaluator)

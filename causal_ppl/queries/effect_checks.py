@@ -1,6 +1,6 @@
 """Diagnostics, the ArviZ export and the report of a fitted NESTER."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from causal_ppl.diagnostics.contrasts import Contrast
 from causal_ppl.frames.rows import Rows
 from causal_ppl.frames.table import plain, require_choice
 from causal_ppl.frames.treatments import Action, Treatments
+from causal_ppl.inference.fitted import Fitted
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.queries import checks, effects
 from causal_ppl.queries.analysis import Analysis
@@ -37,8 +38,8 @@ def heterogeneity(
     """Whether effects differ between subjects as predicted, on rows that no search has seen.
 
     Args:
-        data: New logged rows. By default the search is repeated on half of the fitted rows,
-            and tested on the other half.
+        data: New logged rows. By default each refit is tested on the half of the fitted rows
+            that it never saw, and the results are averaged.
         treatment: One arm or dose. By default each arm, or the upper quartile of doses.
         baseline: By default the control or, for doses without one, their lower quartile.
         covariates: Those to project the effect on; by default up to 20 columns.
@@ -51,8 +52,7 @@ def heterogeneity(
     """
     pairs = _pairs(analysis, treatment, baseline)
 
-    def contrasts() -> list[Contrast]:
-        rows, fitted = analysis.held_out(data)
+    def on(rows: Rows, fitted: Fitted) -> list[Contrast]:
         nuisance = analysis.unseen_by(fitted, rows.log)
         return [
             replace(
@@ -61,6 +61,9 @@ def heterogeneity(
             )
             for name, pair in pairs.items()
         ]
+
+    def contrasts() -> Iterator[list[Contrast]]:
+        return (on(*split) for split in analysis.held_out(data))
 
     key = tuple(pairs.items())
     return checks.heterogeneity_table(analysis, data, covariates, prob, key, contrasts)
@@ -148,28 +151,30 @@ def to_arviz(
     analysis: Analysis,
     data: Any = None,
     *,
-    program: int = 0,
+    program: int | None = None,
+    row_effects: bool = False,
     draws: int = 1_000,
     max_rows: int = 2_000,
 ) -> "DataTree":
     """One program's posterior, prior, predictive draws and log likelihood, for ArviZ.
 
-    The posterior also holds bootstrap draws of `average_effect` and, beside them, the
-    program's own `program_effect`. A Laplace fit has one chain and the attribute `pareto_k`;
-    NUTS has its chains and `sample_stats`.
+    The posterior also holds bootstrap draws of `average_effect`, draws of `ensemble_effect`, which
+    is the mean of `effect` over the rows, and the program's own `program_effect`. A Laplace fit has
+    one chain and the attribute `pareto_k`; NUTS has its chains and `sample_stats`.
 
     Args:
         data: Logged rows for the groups with a value per row; by default the fitted ones. A
             loaded model leaves those groups out unless it is given `data`.
-        program: Which row of `programs_`, for `arviz.compare`.
+        program: Which row of `programs_`, for `arviz.compare`; by default `program_`.
+        row_effects: Also draw each row's `effect` from the ensemble.
         draws: How many draws of a Laplace fit.
         max_rows: A larger table is sampled down to this many rows, the same for each program.
     """
     mixture, schema, seed = effects.mixture_of(analysis), analysis.schema, analysis.fitted.seed
-    require_choice(program, range(len(mixture.members)), "program")
     arviz_export.check_size(draws, max_rows)
     fit, check = mixture.best, {}
-    if program:
+    if program is not None:
+        require_choice(program, range(len(mixture.members)), "program")
         likelihood = _likelihood(analysis)
         fit = arviz_export.member_fit(mixture, int(program), likelihood)
         check = {"pareto_k": arviz_export.laplace_k(fit, likelihood)}
@@ -178,7 +183,7 @@ def to_arviz(
     sampled = arviz_export.ProgramDraws.of(mixture, fit, schema.names, draws, seed)
     average = effects.average_effect_estimates(analysis, data)
     sampled.export.add_estimates("average_effect", average, "treatment")
-    if data is not None or analysis.training is not None:
+    if data is not None or analysis.training is not None or row_effects:
         rows, treatments = analysis.rows(data), Treatments.of(schema)
         chosen = rows.source[:max_rows].argsort()  # a random sample, in the table's order
         log = (effects.training_log(analysis) if data is None else rows.log)[
@@ -186,7 +191,12 @@ def to_arviz(
         ]
         log = log if data is None else analysis.fitted.models.logging.with_features(log)
         actions, index = treatments.listed(None, with_control=False)
-        sampled.add_effects(log, actions, treatments.read(None, "control"), index)
+        baseline, labels = treatments.read(None, "control"), _unit_labels(rows, None)
+        sampled.add_effects(log, actions, baseline, index)
+        # With new rows, and with the fitted ones too, `effect` reads the main fit's propensity.
+        featured = analysis.fitted.models.logging.with_features(log)
+        named = labels[rows.source[chosen]] if row_effects else None
+        sampled.add_ensemble(featured, actions, baseline, index, named)
         sampled.add_rows(log, _unit_labels(rows, schema.roles.cluster)[rows.source[chosen]])
     return sampled.export.tree(inference="laplace" if check else "nuts", **check)
 

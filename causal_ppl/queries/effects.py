@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from causal_ppl.diagnostics.own_effects import refuse_own_effects
 from causal_ppl.frames.groups import read_groups
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.table import as_frame, require_choice
@@ -118,13 +119,13 @@ def _per_row(analysis: Analysis, frame: pd.DataFrame, actions: list[tuple[Any, A
     sides = [subjects.given(*action) for action in actions]
     with analysis.bar("scoring") as bar:
         mean, variance = mixture.moments(sides[0], sides[1] if len(sides) > 1 else None, bar)
-    logged = torch.stack([logging.supports(side) for side in sides]).all(0).cpu().numpy()
+    logged = torch.stack([logging.supports(side) for side in sides]).all(0)
     return Estimates(
         frame.index,
         mean.cpu().numpy(),
         variance.sqrt().cpu().numpy(),
         bounds=bounds_of_sum((1, -1)[: len(sides)], [mixture.family.bounds] * len(sides)),
-        extra={"supported": in_range & logged},
+        extra={"supported": in_range & (logged & analysis.in_region(subjects.x)).cpu().numpy()},
     )
 
 
@@ -171,6 +172,9 @@ def average_effect_estimates(
             codes, labels = read_groups(rows, by, analysis.schema.roles)
             groups = Groups(torch.from_numpy(codes).to(analysis.device), labels)
         baseline, nuisance = MeanOutcome(*treatments.read(None, "control")), analysis.nuisance(rows)
+        if groups is not None:
+            pairs = [(action, treatments.read(None, "control")) for action in actions]
+            refuse_own_effects(groups.codes, analysis.fitted.models, nuisance, pairs)
         return average_effects(
             nuisance, estimands, baseline, index, target, groups, scale == "ratio"
         )
@@ -179,6 +183,41 @@ def average_effect_estimates(
     if by is not None:
         return compute()
     return analysis.summary(data, ("average_effect", target, scale, tuple(index)), compute)
+
+
+def cross_fitted(analysis: Analysis, treatment: Any = None, baseline: Any = None) -> pd.DataFrame:
+    """A row for each fitted row, on its index, from the refits that never saw it.
+
+    With two arms both arguments may be left out. `baseline` defaults to the control.
+
+    Returns:
+        `effect`; the predicted `outcome_treatment` and `outcome_baseline`; `propensity`, the chance
+        of the treatment or of its bin of doses; and the doubly robust `score`, whose mean, weighted
+        if there are weights, is `average_effect`. Other rows' outcomes shaped each `effect`, so
+        test it with `heterogeneity`, and not by regressing `score` on it.
+    """
+    treatments, rows = Treatments.of(analysis.schema), analysis.rows(None)
+    action, nuisance = treatments.read(treatment, "treatment"), analysis.nuisance(rows)
+    given, other = (
+        MeanOutcome(*side).score(nuisance)
+        for side in (action, treatments.read(baseline, "control"))
+    )
+    chance = nuisance.probability(action[0])[0]
+    if analysis.schema.actions.doses:
+        chance = nuisance.each(
+            lambda m, log, _: m.logging.dose_probability(log, log.given(*action).dose)[:1]
+        )[0]
+    columns = {
+        "effect": (given - other).plug_in[:, 0],
+        "propensity": chance,
+        "outcome_treatment": given.plug_in[:, 0],
+        "outcome_baseline": other.plug_in[:, 0],
+        "score": (given - other).values[:, 0],
+    }
+    place = rows.place[rows.keep]
+    return pd.DataFrame(
+        {k: v.cpu().numpy()[place] for k, v in columns.items()}, rows.index[rows.keep]
+    )
 
 
 def average_outcome(
@@ -209,7 +248,7 @@ def score(analysis: Analysis, data: Any, y: None = None) -> float:
     It is the drop in squared error against doubly robust scores, from predicting no effect to
     predicting `effect`. The scores come from default models cross-fitted on these rows alone.
     """
-    (rows, fitted), treatments = analysis.held_out(data), Treatments.of(analysis.schema)
+    (rows, fitted), treatments = analysis.held_out(data)[0], Treatments.of(analysis.schema)
     reference, weight = analysis.reference(rows.log), rows.log.weight
     baseline, gains = treatments.read(None, "control"), []
     untreated = MeanOutcome(*baseline).score(reference)

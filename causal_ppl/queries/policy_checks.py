@@ -51,7 +51,7 @@ def heterogeneity(
     `evaluate`. Arguments and result are as for `NESTER.heterogeneity`.
     """
     return checks.heterogeneity_table(
-        analysis, data, covariates, prob, (), lambda: subject_contrasts(analysis, data)[1]
+        analysis, data, covariates, prob, (), lambda: [subject_contrasts(analysis, data)[1]]
     )
 
 

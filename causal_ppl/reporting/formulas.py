@@ -9,9 +9,8 @@ import pandas as pd
 from torch import Tensor
 
 from causal_ppl.frames.features import Names, quoted
-from causal_ppl.inference.ensemble.mixture import Mixture
+from causal_ppl.inference.ensemble.mixture import REFIT_SHARE, Mixture
 from causal_ppl.inference.ensemble.pooling import member_program
-from causal_ppl.inference.search.scoring import shape_of
 from causal_ppl.models.expressions import Part, Sum, number
 from causal_ppl.models.families import Family
 from causal_ppl.models.primitive import Primitive, View
@@ -108,7 +107,7 @@ class Formula:
 
     @cached_property
     def stability(self) -> pd.DataFrame:
-        """For each part, the weight of the averaged programs that have it.
+        """For each part, the weight of the ensemble's programs that have it.
 
         Rules count as the same when they do the same to the same columns, whatever the knots.
         """
@@ -119,7 +118,10 @@ class Formula:
         for member in mixture.members:
             rules = mixture.fits[member.fit].program.rules
             for key in kinds[member.fit] | {_outline(rules[i]) for i in member.rules}:
-                shares[key] += member.weight
+                shares[key] += member.weight * (1 - REFIT_SHARE * bool(mixture.refits))
+        for refit in mixture.refits:
+            for key in {*map(_kind, refit.program.base_model.addends), *map(_outline, refit.rules)}:
+                shares[key] += REFIT_SHARE * refit.weight
         for node in self.program.addends:
             parts = [
                 (str(Sum(0.0, node.expression(view, mixture.family.scale).parts)), _kind(node))
@@ -136,11 +138,11 @@ def _outline(rule: Rule) -> tuple:
 
 
 def _kind(node: Primitive) -> tuple:
-    return shape_of(Program(node))
+    return tuple(part.key for part in Program(node).nodes)
 
 
 def programs_table(mixture: Mixture, names: Names) -> pd.DataFrame:
-    """The averaged programs, the best one first and the rest by score."""
+    """The programs that were fitted on all rows, by score."""
     rows = []
     for member in mixture.members:
         text = str(_whole(*member_program(mixture.fits[member.fit], member), mixture.family, names))

@@ -102,6 +102,13 @@ def _upgraded(record: Record) -> Record:
     fields = {names.get(name, name): value for name, value in record.fields.items()}
     if tag == "level_encoder":  # rare missing values were pooled, so they may have been there
         fields["has_missing"] = "" in fields["common"] or fields["has_rare"]
+    if tag in ("normal", "student", "bernoulli", "count"):
+        fields |= {"spread": None, "ceiling": 12.0}
+    if tag == "ensemble":  # it added up to `extra` to a variance, in proportion below the `usual`
+        extra, usual = fields["unseen"]
+        fields |= {"refits": (), "variance_factor": 1 + extra / usual}
+    if tag == "effect_fit":
+        fields["region"] = None
     if tag == "roles":
         fields |= {"costs": (), "subject": None, "policy_covariates": None}
     for key, summary in fields["summaries"].items() if tag == "effect_fit" else ():

@@ -19,7 +19,8 @@ from causal_ppl.frames.schema import Roles, Schema
 from causal_ppl.inference.assignment.choice_model import ChoiceFit
 from causal_ppl.inference.assignment.dose_ranges import DoseRanges
 from causal_ppl.inference.assignment.propensities import LoggingPolicy
-from causal_ppl.inference.ensemble.mixture import Mixture
+from causal_ppl.inference.assignment.region import Region
+from causal_ppl.inference.ensemble.mixture import Mixture, Refit
 from causal_ppl.inference.ensemble.pooling import Member
 from causal_ppl.inference.estimation.estimates import Estimates
 from causal_ppl.inference.estimation.nuisance import Models
@@ -40,7 +41,8 @@ from causal_ppl.storage.saved_model import SavedModel
 
 MAX_FACTORS = 32  # in a rule; a damaged file could otherwise ask for a huge table
 
-_FIT = "schema models fingerprint seed rows=row_count notes summaries"
+_FIT = "schema models region fingerprint seed rows=row_count notes summaries"
+_FAMILY = "center scale spread ceiling"
 RECORDS: dict[str, tuple[type, str]] = {
     "model": (SavedModel, "estimator settings fit=fitted probes"),
     "effect_fit": (Fitted, _FIT),
@@ -66,7 +68,10 @@ RECORDS: dict[str, tuple[type, str]] = {
     "assignment": (LoggingPolicy, "treated_share arm option dose doses ranges uniform_dose"),
     "choice_model": (ChoiceFit, "features shares params"),
     "dose_ranges": (DoseRanges, "column level low high"),
-    "ensemble": (Mixture, "family fits weights members best chains unseen"),
+    "ensemble": (Mixture, "family fits weights members best chains refits variance_factor"),
+    "refit": (Refit, "program mean weight rules"),
+    "region": (Region, "columns blends low high edges gaps"),
+    "spread": (families.Spread, "program mean usual"),
     "member": (Member, "fit rules mean loss cost weight"),
     "chains": (Chains, "draws stats"),
     "posterior": (
@@ -76,10 +81,11 @@ RECORDS: dict[str, tuple[type, str]] = {
     "program": (models.Program, "root"),
     "rule_factor": (Factor, "column kind knot"),
     "noise": (families.Noise, "scale shape cluster_variance"),
-    "normal": (families.Family, "center scale"),
-    "student": (families.Student, "center scale"),
-    "bernoulli": (families.Bernoulli, "center scale"),
-    "count": (families.Count, "center scale"),
+    "normal": (families.Family, _FAMILY),
+    "student": (families.Student, _FAMILY),
+    "bernoulli": (families.Bernoulli, _FAMILY),
+    "count": (families.Count, _FAMILY),
+    "amount": (families.Amount, f"{_FAMILY} dispersion"),
     "grammar": (models.Grammar, "name extra without"),
     # Deciding
     "trained_policy": (TrainedPolicy, "models decision actions=action_set constants columns"),
@@ -113,6 +119,7 @@ PARTS: dict[str, type] = {
     "rules": Rules,
     "subset": models.Subset,
     "transform": models.Transform,
+    "network": models.Network,
     "kernel": models.Kernel,
     "match": models.Match,
     "subject_prior": models.SubjectPrior,

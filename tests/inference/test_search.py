@@ -9,7 +9,7 @@ from fixtures.engine import likelihood_of, make_log
 from scipy import stats
 
 from causal_ppl.inference.ensemble.learning import Recipe, prepare
-from causal_ppl.inference.search import base_models
+from causal_ppl.inference.search import expansion
 from causal_ppl.inference.search.astar import Scored, search
 from causal_ppl.inference.search.rule_prior import RulePrior, cost_of
 from causal_ppl.inference.search.rule_sampler import RuleSampler
@@ -71,9 +71,8 @@ def test_the_sweep_samples_sets_of_rules_in_proportion_to_marginal_likelihood_ti
 
 def opening(outcome, n=1500):
     likelihood = likelihood_of(make_log(outcome, n=n, d=5))
-    fit = base_models.opening(
-        prepare(likelihood, Recipe(), (), np.random.default_rng(0)), rounds=12
-    )
+    root = expansion.opening(prepare(likelihood, Recipe(), (), np.random.default_rng(0)))
+    (fit,) = expansion.Tree((), likelihood).best_fits([root])
     return {rule: w * likelihood.family.scale for rule, w in rule_weights(fit).items()}
 
 

@@ -160,6 +160,6 @@ def test_folds_and_chains_run_on_a_cluster_and_give_the_same_answer(client, seri
         joblib.parallel_config(backend="dask"),
     ):
         results = parallel_results(None)
-    assert sum("_run" in str(task["key"]) for task in stream.data) >= nuts.CHAINS + 5  # and folds
+    assert sum("_run" in str(task["key"]) for task in stream.data) >= nuts.CHAINS + 2  # and refits
     for result, expected in zip(results, serial_results, strict=True):
         assert_frame_equal(result, expected, rtol=1e-6)

@@ -153,7 +153,8 @@ def test_a_subclass_loads_as_its_estimator(tmp_path):
 def test_the_file_holds_no_subjects_row(pair):
     content = pair[1].read_bytes()
     assert not [word for word in (b"customer-", b"row-", b"Tristan") if word in content]
-    assert not [t.shape for t in safetensors.torch.load(content).values() if ROWS in t.shape]
+    tensors = safetensors.torch.load_file(pair[1]).values()
+    assert not [t.shape for t in tensors if ROWS in t.shape]
     values = LOG.sales.to_numpy()
     for dtype in (np.float64, np.float32):
         assert sum(value.tobytes() in content for value in values.astype(dtype)) <= 3
@@ -314,7 +315,7 @@ def test_a_primitive_that_was_redefined_is_refused(saved, monkeypatch):
 def numbers_in(path):
     """Every number in a file, from its header and from its tensors."""
     found = re.findall(r"-?\d+\.\d+(?:e-?\d+)?", header(path)["structure"])
-    tensors = safetensors.torch.load(path.read_bytes()).values()
+    tensors = safetensors.torch.load_file(path).values()
     return np.concatenate([np.array(found, float), *(t.double().flatten() for t in tensors)])
 
 

@@ -11,8 +11,9 @@ from causal_ppl.frames.log import KnownPropensities, Log
 from causal_ppl.inference.assignment.choice_model import ChoiceFit, fit_choices
 from causal_ppl.inference.assignment.dose_ranges import DoseRanges
 from causal_ppl.inference.assignment.weights import FLOOR, clipped
-from causal_ppl.inference.ensemble.learning import Recipe, synthesise
+from causal_ppl.inference.ensemble.learning import affine_and_rules
 from causal_ppl.inference.ensemble.mixture import Mixture
+from causal_ppl.inference.ensemble.model_averaging import single
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.models.families import Bernoulli, Family
 from causal_ppl.models.likelihood import Likelihood
@@ -237,8 +238,8 @@ def _fit_assignment(
     )
     if log.cluster is not None:
         blind = replace(blind, weight=log.weight / _design_effect(log, target))
-    mixture = synthesise(blind, target, family.of(target), Recipe(max_depth=3), rng, effort="quick")
-    fit, fold = mixture.fits[0], log.folds(FOLDS, rng)
+    fit, fold = affine_and_rules(blind, target, family.of(target), rng), log.folds(FOLDS, rng)
+    mixture = single(fit, family.of(target))
     parts = []
     for rows in (fold == k for k in fold.unique()):
         part = Likelihood.of(blind[rows], target[rows], mixture.family)

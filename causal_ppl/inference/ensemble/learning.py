@@ -1,4 +1,4 @@
-"""From a log and one outcome to a `Mixture`: search base models, sample rules, pool."""
+"""From a log and one outcome to a `Mixture`: search, judge the noise, and average."""
 
 from dataclasses import dataclass, field, replace
 
@@ -9,28 +9,36 @@ from tqdm.auto import tqdm
 from causal_ppl.frames.anonymity import outer_bounds
 from causal_ppl.frames.features import DOSE
 from causal_ppl.frames.log import Log
+from causal_ppl.inference.ensemble.ceilings import with_ceilings
 from causal_ppl.inference.ensemble.mixture import Mixture
-from causal_ppl.inference.ensemble.model_averaging import average, single
+from causal_ppl.inference.ensemble.model_averaging import MOST_BASE_MODELS, average, single
 from causal_ppl.inference.ensemble.pooling import member_program
+from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit, Start, fit_program
-from causal_ppl.inference.search import base_models
+from causal_ppl.inference.search.expansion import MARGIN, Hole, Node, Tree, opening
 from causal_ppl.inference.search.outliers import winsorised
+from causal_ppl.inference.search.pruning import pruned
 from causal_ppl.inference.search.rule_proposals import Proposer
 from causal_ppl.inference.search.rule_screening import Screen
 from causal_ppl.inference.search.rule_search import RuleSearch
-from causal_ppl.inference.search.scoring import Scorer, shape_of
-from causal_ppl.models.families import Family
+from causal_ppl.inference.search.scoring import BRIEF_STEPS, Scorer, shape_of
+from causal_ppl.inference.search.wide_networks import LEAST_ROWS
+from causal_ppl.models.families import Amount, Family, Spread
 from causal_ppl.models.grammar import Grammar, Setting, fixed_program
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.primitive import Positions, Primitive
 from causal_ppl.models.program import Program
 from causal_ppl.models.rules import IF_CONTROL, IF_TREATED, Rule
-from causal_ppl.runtime import draw_seed, note
+from causal_ppl.runtime import draw_seed
 
-# All base models are tried on a first sample, the best ones and their rules on a larger one, and
-# the final weights are estimated on every row.
-BASE_MODEL_ROWS = 10_000
-RULE_ROWS = 64_000
+# Every base model is tried on a first sample, and the best go on to a larger one. Wide networks,
+# and all final weights, are trained on every row.
+FIRST_ROWS, SECOND_ROWS = 10_000, 64_000
+# Rules gain more from further rows than networks do, so the opening program goes on from further
+# behind, in nats a row.
+OPENING_ALLOWANCE = 0.01
+# Noise is taken to vary if that gains this many nats a row, as when its scale varies by a seventh.
+UNEQUAL_NOISE = 0.02
 
 
 @dataclass(frozen=True)
@@ -84,64 +92,123 @@ def synthesise(
     *,
     parents: tuple[int, ...] = (),
     like: Mixture | None = None,
-    effort: str = "full",
-    n_jobs: int | None = None,
+    is_main: bool = False,
     bar: tqdm | None = None,
 ) -> Mixture:
-    """Find and average the programs for `y`.
+    """Find and average the programs for `y`, or continue from those of `like`.
 
-    `effort` is "full", "lean" (one short chain of rules for each base model) or "quick" (one greedy
-    choice of rules). With `like` there is no search of base models: a quick fit retrains that
-    mixture's leading base model from nothing, and the others continue from its fits.
+    The main fit also learns how the noise varies, and prunes its best program for a reader.
     """
     everything = Likelihood.of(log, y, family)
-    scorer = prepare(everything.sample(RULE_ROWS), recipe, parents, rng)
+    scorer = prepare(everything.sample(SECOND_ROWS), recipe, parents, rng)
     if recipe.program is not None:
         root = recipe.program
         program = fixed_program(root, scorer.setting) if isinstance(root, str) else Program(root)
-        return single(scorer.rules.scored(fit_program(program, everything, rng, steps=100)), family)
+        fit = scorer.rules.scored(fit_program(program, everything, rng, steps=100))
+        return with_ceilings(single(fit, family), scorer.rules.likelihood)
 
-    if effort == "quick" and like is not None:
-        fits = [scorer.train(like.fits[0].program.base_model, rounds=6)]
-    elif effort == "quick":
-        fits = [base_models.opening(scorer, rounds=3)]
-    elif like is not None:
-        fits = base_models.continued(scorer, _leading_programs(like))
+    if like is not None:
+        found = _continued(_leading_programs(like), scorer, everything, bar)
     else:
-        fits = _searched(scorer, recipe, parents, rng, bar)
-        if clipped := winsorised(scorer.rules.likelihood, min(fits, key=lambda fit: fit.score)):
-            scorer = prepare(clipped, recipe, parents, rng)
-            fits = _searched(scorer, recipe, parents, rng, bar)
-    best_models = base_models.best_models(fits, scorer, few=effort != "full")
-    mixture = average(best_models, scorer, everything, effort, rng, n_jobs, bar)
-    if len(everything) > RULE_ROWS:
-        note(f"Structure was searched for on {RULE_ROWS:,} of the rows; finer structure is missed.")
-    return mixture
+        found = _searched(scorer, everything, recipe, parents, rng, bar)
+        sample = scorer.rules.likelihood
+        if is_main and (judged := _with_own_noise(found[0], sample, rng)):
+            family = judged
+            everything, sample = (replace(part, family=family) for part in (everything, sample))
+            found[0] = fit_program(found[0].program, sample, rng, found[0].start, BRIEF_STEPS)
+        sample = winsorised(sample, found[0]) or sample
+        if sample is not scorer.rules.likelihood:
+            scorer = prepare(sample, recipe, parents, rng)
+            found = _searched(scorer, everything, recipe, parents, rng, bar)
+    mixture = average(found, scorer, everything, rng, MOST_BASE_MODELS if is_main else 1)
+    if is_main:
+        best = pruned(found[0], scorer.rules, rng) if recipe.grammar.has("terms") else found[0]
+        best = fit_program(best.program, everything, rng, best.start, steps=2)
+        mixture = replace(mixture, best=scorer.rules.scored(best))
+    return with_ceilings(mixture, scorer.rules.likelihood)
+
+
+def affine_and_rules(log: Log, y: Tensor, family: Family, rng: np.random.Generator) -> Fit:
+    """The opening program alone, for a quantity that no action changes."""
+    blind = replace(log.given(0), cluster=None, options=log.options[:1, :2], propensity=None)
+    everything = Likelihood.of(blind, y, family)
+    scorer = prepare(everything.sample(SECOND_ROWS), Recipe(max_depth=3), (), rng)
+    fit = Tree((), everything).best_fits([opening(scorer)])[0]
+    if everything is scorer.rules.likelihood:
+        return fit
+    return fit_program(fit.program, everything, rng, fit.start, steps=2)
+
+
+def _with_own_noise(fit: Fit, likelihood: Likelihood, rng: np.random.Generator) -> Family | None:
+    """The family with the noise that this fit leaves, if that is not what the search assumed."""
+    family = likelihood.family
+    if isinstance(family, Amount):
+        judged = family.around(jacobians.values(fit.program, fit.mean, likelihood), likelihood.y)
+        return None if 0.8 < judged.dispersion / family.dispersion < 1.25 else judged
+    spread = None if family.link else _spread(fit, likelihood, rng)
+    return None if spread is None else replace(family, spread=spread)
+
+
+def _spread(fit: Fit, likelihood: Likelihood, rng: np.random.Generator) -> Spread | None:
+    """How the size of the residuals varies between subjects, if it clearly does."""
+    likelihood = likelihood.sample(FIRST_ROWS)
+    score, information = likelihood.score(
+        jacobians.values(fit.program, fit.mean, likelihood), fit.noise
+    )
+    size = (score / (information * likelihood.log.weight).sqrt()).abs()
+    model = affine_and_rules(likelihood.log, size, Amount.of(size), rng)
+    log_scale = Spread(model.program, model.mean).log_scale(likelihood.inputs)
+    usual = float((2 * log_scale).exp().mean())
+    # For Normal noise, the expected gain per row over equal noise.
+    gain = np.log(usual) / 2 - float(log_scale.mean())
+    clear = gain * len(size) > model.loss - model.training_loss + model.cost
+    return Spread(model.program, model.mean, usual) if gain > UNEQUAL_NOISE and clear else None
 
 
 def _searched(
     scorer: Scorer,
+    everything: Likelihood,
     recipe: Recipe,
     parents: tuple[int, ...],
     rng: np.random.Generator,
     bar: tqdm | None,
 ) -> list[Fit]:
-    """Run A*. With many rows, run it on a sample and carry forward what that cannot rank."""
-    if len(scorer.rules.likelihood) <= 1.5 * BASE_MODEL_ROWS:
-        return base_models.explore(scorer, base_models.opening(scorer, rounds=12), bar)
-    sample = scorer.rules.likelihood.sample(BASE_MODEL_ROWS)
+    """Run A*. With many rows, run it on a sample first, and go on from what that cannot rank."""
+    if len(scorer.rules.likelihood) <= 1.5 * FIRST_ROWS:
+        holes = ("structure", "shape", *_wide(scorer, everything))
+        return Tree(holes, everything, bar).best_fits([opening(scorer)])
+    sample = scorer.rules.likelihood.sample(FIRST_ROWS)
     small = replace(prepare(sample, recipe, parents, rng), setting=scorer.setting)
-    fits = base_models.explore(small, base_models.opening(small, rounds=8), bar)
-    kept = {id(fit) for fit, _ in base_models.best_models(fits, small, few=True)}
-    # Rules gain more from further rows than networks do, so the opening one gets extra room.
-    kept |= (
-        {id(fits[0])}
-        if fits[0].score < min(fit.score for fit in fits) + 0.01 * len(sample)
-        else set()
-    )
+    root = opening(small)
+    found = Tree(("structure", "shape"), everything, bar).best_fits([root])
+    plain = shape_of(root.fit.program)
+    allowed = {plain: OPENING_ALLOWANCE * len(sample)}
+    kept = [
+        fit
+        for place, fit in enumerate(found)
+        if fit.score
+        <= found[0].score + allowed.get(shape_of(fit.program.base_model), MARGIN * (place < 2))
+    ]
     # More rows may call for what the sample shrank away, so the prior scales start afresh.
-    programs = [(fit.program, replace(fit.start, precision={})) for fit in fits if id(fit) in kept]
-    return base_models.continued(scorer, programs)
+    programs = [(fit.program, replace(fit.start, precision={})) for fit in kept]
+    return _continued(programs, scorer, everything, bar)
+
+
+def _continued(
+    programs: list[tuple[Program, Start]], scorer: Scorer, everything: Likelihood, bar: tqdm | None
+) -> list[Fit]:
+    """Go on with A* from programs that were found on other rows. The simplest is the reference."""
+    first, *others = sorted(programs, key=lambda pair: not pair[0].is_linear)
+    roots = [Node(scorer.train(*first, steps=15), scorer)]
+    scorer = replace(scorer, reference=roots[0].fit)
+    roots += [Node(scorer.charged(scorer.train(*other, steps=15)), scorer) for other in others]
+    return Tree(_wide(scorer, everything), everything, bar).best_fits(roots)
+
+
+def _wide(scorer: Scorer, everything: Likelihood) -> tuple[Hole, ...]:
+    allowed = scorer.grammar.has("wide") and scorer.grammar.has("subset")
+    useful = len(everything) >= LEAST_ROWS and scorer.setting.covariates and scorer.setting.action
+    return ("wide",) if allowed and useful else ()
 
 
 def _leading_programs(like: Mixture) -> list[tuple[Program, Start]]:

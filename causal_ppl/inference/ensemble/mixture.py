@@ -1,6 +1,6 @@
-"""The weighted fits: the outcome model of both estimators."""
+"""The outcome model of both estimators: weighted fits on all rows, and refits on halves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,13 +14,22 @@ from causal_ppl.inference.fitting.gauss_newton import Fit
 from causal_ppl.inference.fitting.nuts import Chains
 from causal_ppl.models.families import Family
 from causal_ppl.models.program import Program
-from causal_ppl.models.rules import is_effect
+from causal_ppl.models.rules import Rule
 from causal_ppl.runtime import chunks
 
 Moments = tuple[Tensor, Tensor]
-# Multiples of a typical row's variance, and of the part of it that is disagreement on rules.
-UNSEEN_ROUGH, UNSEEN_WITH_RULES = 0.35, 1.2
-WELL_RESOLVED = 40.0  # variance of the effects over a typical row's posterior variance
+# The refits' share of the estimate. Each has half of the rows, but they err in different ways.
+REFIT_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Refit:
+    """A program from a search on half of the rows, with its share of all refits."""
+
+    program: Program
+    mean: Tensor
+    weight: float
+    rules: tuple[Rule, ...] = ()  # of its likeliest set; the program has those of all sampled sets
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,25 @@ class Mixture:
     members: tuple[Member, ...]
     best: Fit
     chains: Chains | None = None
-    unseen: tuple[float, float] = (0.0, 1.0)  # a variance to add, and the usual one; see `widened`
+    refits: tuple[Refit, ...] = ()
+    variance_factor: float = 1.0  # for a model from format 1, which has no refits
+
+    @property
+    def components(self) -> list[Refit]:
+        """Every program of the ensemble with its weight, the fits on all rows first."""
+        own = 1 - REFIT_SHARE * bool(self.refits)
+        pairs = zip(self.fits, self.weights, strict=True)
+        refits = (replace(refit, weight=REFIT_SHARE * refit.weight) for refit in self.refits)
+        return [*(Refit(fit.program, fit.mean, own * weight) for fit, weight in pairs), *refits]
+
+    def with_refits(self, others: Sequence["Mixture"]) -> "Mixture":
+        refits = []
+        for other in others:
+            for place, (fit, weight) in enumerate(zip(other.fits, other.weights, strict=True)):
+                best = next(member for member in other.members if member.fit == place)
+                rules = tuple(fit.program.rules[rule] for rule in best.rules)
+                refits.append(Refit(fit.program, fit.mean, weight / len(others), rules))
+        return replace(self, refits=tuple(refits))
 
     @property
     def centre(self) -> float:
@@ -43,30 +70,32 @@ class Mixture:
         """The expected outcome, less `centre` if asked. Inputs may cross subjects with actions."""
         family = replace(self.family, center=self.family.center - centred * self.centre)
         total = inputs.x.new_zeros(())
-        for fit, weight in zip(self.fits, self.weights, strict=True):
-            value = fit.program.compute(fit.program.unpack(fit.mean.to(inputs.x)), inputs)
-            total = total + weight * family.mean(value)
+        for part in self.components:
+            value = part.program.compute(part.program.unpack(part.mean.to(inputs.x)), inputs)
+            total = total + part.weight * family.mean(value)
         return total
 
     def predict(self, log: Log) -> Tensor:
-        width = max(jacobians.width(fit.program) for fit in self.fits)
+        width = max(jacobians.width(part.program) for part in self.components)
         return torch.cat([self.mean(log[rows].inputs()) for rows in chunks(len(log), width)])
 
     def moments(self, log: Log, baseline: Log | None = None, bar: tqdm | None = None) -> Moments:
-        """Each row's posterior mean and variance of the expected outcome, less the baseline's."""
+        """Each row's mean and variance of the expected outcome, less the baseline's.
+
+        The variance is the posterior's on all rows, plus the refits' mean square deviation.
+        """
 
         def of_chunk(rows: slice) -> Moments:
             sides = [part[rows].inputs() for part in (log, baseline) if part is not None]
-            parts = [self._laplace(fit, sides) for fit in self.fits]
-            means, variances = (torch.stack(column) for column in zip(*parts, strict=True))
-            weights = means.new_tensor(self.weights)
+            means, weights = self.each(sides)
             mean = means[0] + weights @ (means - means[0])
-            variance = weights @ (variances + (means - mean) ** 2)
-            if baseline is not None:
-                variance = variance + self.unseen[0] * (variance / self.unseen[1]).clamp(max=1)
-            return (
-                (mean, variance) if self.chains is None else self._corrected(mean, variance, sides)
-            )
+            variance = torch.zeros_like(mean)
+            for gaps, shares in self.deviations(means, weights):
+                variance += shares @ gaps**2
+            for fit, weight in zip(self.fits, self.weights, strict=True):
+                variance += weight * self._variance(fit, sides)
+            variance *= self.variance_factor if baseline is not None else 1
+            return self._corrected(mean, variance, sides) if self.chains else (mean, variance)
 
         width = max(fit.program.size for fit in self.fits)
         mean, variance = log.weight.new_empty(2, len(log))
@@ -76,51 +105,48 @@ class Mixture:
                 bar.update(rows.stop - rows.start)
         return mean, variance
 
-    def widened(self, log: Log, baseline: Log) -> "Mixture":
-        """Allow for parts of the effect that are too faint to have been sampled.
+    def each(self, sides: list[Inputs]) -> tuple[Tensor, Tensor]:
+        """The mean, or contrast, under each component, shaped (components, rows); and weights."""
+        parts = self.components
+        means = torch.stack([self._in_units(self._values(part, sides)) for part in parts])
+        return means, means.new_tensor([part.weight for part in parts])
 
-        The more roughly an effect is resolved, the more of it lies below the search's notice. The
-        allowance fades where the effect shows no variation at all.
+    def deviations(self, means: Tensor, weights: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """From `each`: the fits about their mean, and any refits about the estimate; with shares.
+
+        A fit on half of the rows strays from one on all about as far as that strays from the truth.
         """
-        mean, variance = self.moments(log, baseline)
-        alone = replace(self, fits=(self.best,), weights=(1.0,)).moments(log, baseline)[1]
-        with_rules = sum(
-            member.weight
-            for member in self.members
-            if any(is_effect(self.fits[member.fit].program.rules[i]) for i in member.rules)
-        )
-        disagreement = float((variance - alone).clamp(min=0).median())
-        found, usual = float(mean.var()), float(variance.median()) or 1.0
-        rough = 1 / (1 + (found / (WELL_RESOLVED * usual)) ** 2)
-        extra = UNSEEN_ROUGH * rough * usual + UNSEEN_WITH_RULES * with_rules * disagreement
-        extra *= found / (found + 2 * usual)
-        return replace(self, unseen=(extra, usual))
+        own, gaps = len(self.fits), means - means[0]
+        first, rest = (part / part.sum() for part in (weights[:own], weights[own:]))
+        found = [(gaps[:own] - first @ gaps[:own], first), (gaps[own:] - weights @ gaps, rest)]
+        return found[: 1 + bool(self.refits)]
 
-    def _acting(self, fit: Fit, contrast: bool) -> tuple[Program, Tensor]:
+    def _acting(self, program: Program, sides: list[Inputs]) -> Program:
         """Without a link the baseline's parts cancel from a contrast, and need not be computed."""
-        if not contrast or self.family.link:
-            return fit.program, torch.arange(fit.program.size)
-        program = fit.program.effect
-        spans = {(site.node, site.key): site.span for site in fit.program.sites}
-        index = [
-            i for site in program.sites for i in range(fit.program.size)[spans[site.node, site.key]]
-        ]
-        return program, torch.tensor(index, dtype=torch.long)
+        return program.effect if len(sides) == 2 and not self.family.link else program
 
-    def _laplace(self, fit: Fit, sides: list[Inputs]) -> Moments:
-        program, index = self._acting(fit, len(sides) == 2)
-        flat, covariance = fit.mean[index].to(sides[0].x), fit.covariance[index][:, index]
-        values = [program.compute(program.unpack(flat), inputs) for inputs in sides]
+    def _values(self, fit: Fit | Refit, sides: list[Inputs]) -> list[Tensor]:
+        params = fit.program.unpack(fit.mean.to(sides[0].x))
+        return [self._acting(fit.program, sides).compute(params, inputs) for inputs in sides]
+
+    def sensitivities(self, fit: Fit, sides: list[Inputs]) -> tuple[Tensor, Tensor]:
+        """The derivatives of the mean, or contrast, in the parameters, and their covariance."""
+        program = self._acting(fit.program, sides)
+        spans = {(site.node, site.key): site.span for site in fit.program.sites}
+        places = range(fit.program.size)
+        index = [i for site in program.sites for i in places[spans[site.node, site.key]]]
         # A network's flat directions are flat only at the point where they were found.
-        anchor = flat if fit.anchor is None else fit.anchor[index].to(flat)
-        slope = _difference(
-            [
-                jacobians.jacobian(program, anchor, inputs).mul_(self.family.slope(value))
-                for inputs, value in zip(sides, values, strict=True)
-            ]
-        )
-        variance = (covariance.to(slope) @ slope).mul_(slope).sum(0).clamp(min=0)
-        return self._in_units(values), variance
+        anchor = (fit.mean if fit.anchor is None else fit.anchor)[index].to(sides[0].x)
+        derivatives = [jacobians.jacobian(program, anchor, inputs) for inputs in sides]
+        slopes = [self.family.scale] * len(sides)
+        if self.family.link:
+            slopes = [self.family.slope(value) for value in self._values(fit, sides)]  # type: ignore[misc]
+        difference = _difference([d.mul_(s) for d, s in zip(derivatives, slopes, strict=True)])
+        return difference, fit.covariance[index][:, index].to(difference)
+
+    def _variance(self, fit: Fit, sides: list[Inputs]) -> Tensor:
+        derivatives, covariance = self.sensitivities(fit, sides)
+        return (covariance @ derivatives).mul_(derivatives).sum(0).clamp(min=0)
 
     def _in_units(self, values: list[Tensor]) -> Tensor:
         if len(values) == 2 and not self.family.link:
@@ -140,8 +166,8 @@ class Mixture:
         """Carry what NUTS changes in the best program over to the average of all programs."""
         assert self.chains is not None
         sampled = self._under_draws(self.best.program, self.chains.draws.flatten(0, 1), sides)
-        laplace_mean, laplace_variance = self._laplace(self.best, sides)
-        beyond = (variance - laplace_variance).clamp(min=0)
+        laplace_mean = self._in_units(self._values(self.best, sides))
+        beyond = (variance - self._variance(self.best, sides)).clamp(min=0)
         return mean + sampled.mean(0) - laplace_mean, beyond + sampled.var(0)
 
 

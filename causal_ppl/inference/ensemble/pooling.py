@@ -1,6 +1,5 @@
 """Averaging programs that differ only in their rules into one Gaussian fit, on all rows."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -23,7 +22,7 @@ from causal_ppl.models.operators import Add
 from causal_ppl.models.program import Program
 from causal_ppl.models.rules import Rule
 
-BURN_IN, BURN_IN_PER_RULE = 20.0, 3.0  # nats behind the best set
+NEGLIGIBLE = 7.0  # nats behind the best program: odds of one in a thousand
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ def pool(
     program, start = with_rules(anchor, union, rule_scales(weights))
     flat, precision = (vector.to(anchor.mean) for vector in start.vectors(program, rng))
     kept, place = base_model.size, {rule: i for i, rule in enumerate(program.rules)}
-    counts = Counter(tuple(sorted(place[rule] for rule in rules)) for rules in sets)
+    distinct = dict.fromkeys(tuple(sorted(place[rule] for rule in rules)) for rules in sets)
 
     value = jacobians.values(program, flat, likelihood)
     gradient, curvature = jacobians.expansion(program, flat, likelihood, value, anchor.noise)
@@ -80,16 +79,16 @@ def pool(
         return index, root, torch.cholesky_solve(vector[index, None], root)[:, 0]
 
     members = []
-    for rules, count in counts.items():
+    for rules in distinct:
         index, root, own = solved(rules)
         gain = (own @ vector[index] + precision[kept + index].log().sum()) / 2
         loss = bare - float(gain - root.diagonal().log().sum())
         cost = sum(node.cost for node in base_model.nodes)
         cost += cost_of([program.rules[i] for i in rules], search.screen.knots)
         own = torch.cat([base - response[:, index] @ own, own])
-        members.append(Member(0, rules, own, loss, search.cost_scale * cost, count))
+        members.append(Member(0, rules, own, loss, search.cost_scale * cost, 0.0))
 
-    members = _without_burn_in(members)
+    members = weighted(members)
     mean, second = torch.zeros_like(vector), torch.zeros_like(matrix)
     for member in members:
         index, root, own = solved(member.rules)
@@ -112,13 +111,12 @@ def pool(
     ]
 
 
-def _without_burn_in(members: list[Member]) -> list[Member]:
-    """A restarted chain passes through sets that the rows rule out. The rest share the weight."""
-    best = min(members, key=lambda member: member.score)
-    limit = best.score + BURN_IN + BURN_IN_PER_RULE * len(best.rules)
-    kept = [member for member in members if member.score <= limit]
-    whole = sum(member.weight for member in kept)
-    return [replace(member, weight=member.weight / whole) for member in kept]
+def weighted(members: list[Member], least: int = 1) -> list[Member]:
+    """Programs in order of score, each with its posterior probability among them."""
+    members = sorted(members, key=lambda member: member.score)
+    gaps = np.array([member.score - members[0].score for member in members])
+    odds = np.exp(-gaps[: max(least, int((gaps <= NEGLIGIBLE).sum()))])
+    return [replace(m, weight=float(w)) for m, w in zip(members, odds / odds.sum(), strict=False)]
 
 
 def _settled(fit: Fit, anchor: Fit, likelihood: Likelihood, rng: np.random.Generator) -> Fit:

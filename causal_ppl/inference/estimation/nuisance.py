@@ -1,4 +1,4 @@
-"""The outcome and logging models together, and cross-fitting them."""
+"""The outcome and logging models together, and their refits on halves of the rows."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -20,9 +20,11 @@ from causal_ppl.inference.ensemble.learning import Recipe, synthesise
 from causal_ppl.inference.ensemble.mixture import Mixture
 from causal_ppl.inference.estimation.rare_events import RareEvents
 from causal_ppl.models.families import Family, choose_family
+from causal_ppl.models.grammar import Grammar
 from causal_ppl.runtime import draw_seed, run_all
 
-FOLDS, LARGE_FOLDS, LARGE_ROWS = 5, 2, 20_000
+# How many times the rows are cut in two. With many rows, halves differ little, and cost much.
+SPLITS, FEWER_SPLITS, MANY_ROWS = 3, 2, 50_000
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Learner:
     def default(cls, schema: Schema, log: Log) -> "Learner":
         """The default search, with each outcome's own family."""
         return cls(
-            Recipe(are_arms=schema.actions.candidate is None),
+            Recipe(Grammar(without=("wide",)), are_arms=schema.actions.candidate is None),
             tuple(choose_family(y, "auto", None).of(y) for y in log.y.T),
             schema.actions.doses,
             is_uniform(schema.roles.candidate_propensity),
@@ -63,19 +65,12 @@ class Learner:
         )
 
     def fit(
-        self,
-        log: Log,
-        seed: int,
-        like: Models | None = None,
-        effort: str = "full",
-        n_jobs: int | None = None,
-        bar: tqdm | None = None,
+        self, log: Log, seed: int, like: Models | None = None, **how: Any
     ) -> tuple[Models, Log]:
         """The models, and the log with the out-of-fold propensity columns that they saw."""
         rng = np.random.default_rng(seed)
         logging, log = self.logging(log, rng)
-        outcomes = self.outcomes(log, logging, rng, like, effort=effort, n_jobs=n_jobs, bar=bar)
-        return Models(logging, outcomes), log
+        return Models(logging, self.outcomes(log, logging, rng, like, **how)), log
 
     def logging(self, log: Log, rng: np.random.Generator) -> tuple[LoggingPolicy, Log]:
         return fit_logging_policy(log, self.doses, rng, self.uniform_option, self.uniform_dose)
@@ -105,20 +100,21 @@ class Learner:
 
 @dataclass(frozen=True)
 class Nuisance:
-    """Rows, each with models that were trained without it: row i has `models[fold[i]]`."""
+    """Rows, each with the mean of the models that were trained without it."""
 
     log: Log
-    fold: Tensor
+    fold: Tensor  # (rows, splits): which of the models those are
     models: tuple[Models, ...]
 
     @classmethod
     def of(cls, log: Log, models: Models) -> "Nuisance":
-        return cls(log, torch.zeros_like(log.option), (models,))
+        return cls(log, torch.zeros_like(log.option)[:, None], (models,))
 
     @cached_property
     def _parts(self) -> list[tuple[Models, Tensor, Log]]:
         places = [
-            (models, (self.fold == k).nonzero()[:, 0]) for k, models in enumerate(self.models)
+            (models, (self.fold == k).any(1).nonzero()[:, 0])
+            for k, models in enumerate(self.models)
         ]
         return [
             (models, rows, models.logging.with_features(self.log[rows]))
@@ -127,14 +123,16 @@ class Nuisance:
         ]
 
     def each(self, compute: Callable[[Models, Log, Tensor], Sequence[Tensor]]) -> list[Tensor]:
-        """Apply `compute(models, their rows, the rows' positions)`, and restore the order."""
+        """Apply `compute(models, their rows, the rows' positions)`, and average for each row."""
         results: list[Tensor] = []
+        counts = torch.zeros_like(self.log.weight)
         for models, rows, log in self._parts:
-            parts = compute(models, log, rows)
-            results = results or [part.new_empty(len(self.log), *part.shape[1:]) for part in parts]
+            parts = [part.double() for part in compute(models, log, rows)]
+            results = results or [part.new_zeros(len(self.log), *part.shape[1:]) for part in parts]
+            counts[rows] += 1
             for result, part in zip(results, parts, strict=True):
-                result[rows] = part
-        return results
+                result[rows] += part
+        return [(result.t() / counts).t() for result in results]
 
     @cached_property
     def residual(self) -> Tensor:
@@ -157,14 +155,20 @@ class Nuisance:
 
 
 def cross_fit(
-    log: Log, learner: Learner, like: Models | None, seed: int, n_jobs: int | None, bar: tqdm | None
+    log: Log,
+    learner: Learner,
+    seed: int,
+    n_jobs: int | None,
+    bar: tqdm | None,
+    splits: int = SPLITS,
 ) -> Nuisance:
-    """Refit everything without each fold. Only the kind of base model is taken from `like`."""
+    """Cut the rows in two, several times, and repeat the whole procedure on each half."""
     rng = np.random.default_rng(seed)
-    fold = log.folds(FOLDS if len(log) <= LARGE_ROWS else LARGE_FOLDS, rng)
-    tasks = [(learner, log[fold != k], draw_seed(rng), like) for k in range(int(fold.max()) + 1)]
-    return Nuisance(log, fold, tuple(run_all(_fit_fold, tasks, n_jobs, bar)))
+    splits = min(splits, FEWER_SPLITS) if len(log) > MANY_ROWS else splits
+    fold = torch.stack([log.folds(2, rng) + 2 * split for split in range(splits)], 1)
+    tasks = [(learner, log, fold[:, k // 2] != k, draw_seed(rng)) for k in range(2 * splits)]
+    return Nuisance(log, fold, tuple(run_all(_refit, tasks, n_jobs, bar)))
 
 
-def _fit_fold(learner: Learner, log: Log, seed: int, like: Models | None) -> Models:
-    return learner.fit(replace(log, propensity=None), seed, like, effort="quick")[0]
+def _refit(learner: Learner, log: Log, rows: Tensor, seed: int) -> Models:
+    return learner.fit(replace(log[rows], propensity=None), seed)[0]

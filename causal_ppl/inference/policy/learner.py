@@ -49,11 +49,11 @@ class PolicyLearner:
     restarts: int
 
     def fit(
-        self, log: Log, seed: int, like: TrainedPolicy | None, n_jobs: int | None, bar: tqdm | None
+        self, log: Log, seed: int, like: TrainedPolicy | None, bar: tqdm | None
     ) -> TrainedPolicy:
         rng = np.random.default_rng(seed)
         models, featured = self.learner.fit(
-            log, draw_seed(rng), like.models if like else None, "lean", n_jobs, bar
+            log, draw_seed(rng), like.models if like else None, bar=bar
         )
         acting = models if self.columns is None else self._projected(models, featured, rng)
         value_model, doses = ActionValueModel(acting, self.control_dose), self.learner.doses
@@ -91,7 +91,7 @@ class PolicyLearner:
         imagined = seen.with_features(
             replace(acting_view(swapped, self.columns), y=y, cluster=None)
         )
-        return Models(seen, learner.outcomes(imagined, seen, rng, effort="lean"))
+        return Models(seen, learner.outcomes(imagined, seen, rng))
 
     def _untrained(
         self, value_model: ActionValueModel, subjects: Log, action_set: ActionSet

@@ -8,27 +8,28 @@ from causal_ppl.frames.log import Inputs
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit
 from causal_ppl.inference.search.rule_search import RuleSearch, rule_weights
-from causal_ppl.models.grammar import KERNEL_OPTIONS, Setting
+from causal_ppl.models.grammar import KERNEL_OPTIONS
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.primitive import Leaf, Positions
+from causal_ppl.models.readable import Affine
 
 NETWORK_COLUMNS = 20
 MODIFIERS = 6
 LEAST_GAIN = 2.0  # nats
 
 
-def predictors(fit: Fit, setting: Setting) -> Positions:
-    """The covariates that matter most to a fit, by its slopes and its rules."""
-    size = np.zeros(len(setting.covariates) + len(setting.propensity))
+def predictors(fit: Fit, count: int, most: int = NETWORK_COLUMNS) -> Positions:
+    """Which of the `count` covariates matter most to a fit, by its slopes and its rules."""
+    size = np.zeros(count)
     for site in fit.program.sites:
-        if isinstance(site.node, Leaf) and not site.node.reads_action:
-            size[list(site.node.columns)] += fit.mean[site.span].abs().cpu().numpy()
+        if isinstance(site.node, Affine) and max(site.node.columns, default=count) < count:
+            own = [column for column in site.node.columns if column >= 0]
+            size[own] += fit.mean[site.span][: len(own)].abs().cpu().numpy()
     for rule, weight in rule_weights(fit).items():
         size[[factor.column for factor in rule if factor.column >= 0]] += abs(weight)
-    count = len(setting.covariates)
     # A few more columns are not worth the risk of dropping one that matters.
-    kept = count if count <= 1.3 * NETWORK_COLUMNS else NETWORK_COLUMNS
-    return Positions(np.argsort(-size[:count], kind="stable")[:kept].tolist())
+    kept = count if count <= 1.3 * most else most
+    return Positions(np.argsort(-size, kind="stable")[:kept].tolist())
 
 
 def modifiers(fit: Fit, search: RuleSearch) -> Positions:

@@ -77,7 +77,7 @@ def winsorised(likelihood: Likelihood, fit: Fit) -> Likelihood | None:
         return None
     value, scale = (
         jacobians.values(fit.program, fit.mean, likelihood),
-        fit.noise.scale[likelihood.arm],
+        likelihood.scale(fit.noise),
     )
     residual = (likelihood.y - value) / scale
     limit = 2.5 * 1.48 * residual.abs().median()

@@ -57,7 +57,7 @@ def with_rules(
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class RuleSearch:
     """Searches the rules of any base model on one likelihood."""
 
@@ -82,9 +82,8 @@ class RuleSearch:
         rng: np.random.Generator,
         greedy: bool,
         offered: Sequence[Rule] = (),
-        also: Sequence[Rule] = (),
     ) -> tuple[Fit, list[tuple[Rule, ...]]]:
-        """One round, over the `offered` rules or else new proposals, and those in `also`.
+        """One round, over the `offered` rules or else new proposals.
 
         Returns the new fit, and the set of rules after each sweep.
         """
@@ -93,7 +92,7 @@ class RuleSearch:
         score, information = likelihood.score(value, fit.noise)
         weights = rule_weights(fit)
         proposed = offered or self.proposer.propose(list(weights), score, information, rng)
-        pool = {**dict.fromkeys([*proposed, *also], 0.0), **weights}
+        pool = {**dict.fromkeys(proposed, 0.0), **weights}
         if not pool:
             return self.scored(fit), [()]
         program, start = with_rules(fit, pool, rule_scales(weights))

@@ -8,6 +8,7 @@ import torch
 
 from causal_ppl.inference.fitting.gauss_newton import STEPS, Fit, Start, fit_program, sparsity_cost
 from causal_ppl.inference.search.outliers import gain_from_outliers
+from causal_ppl.inference.search.rule_prior import cost_of
 from causal_ppl.inference.search.rule_search import (
     RuleSearch,
     rule_scales,
@@ -18,11 +19,11 @@ from causal_ppl.models.grammar import Grammar, Setting
 from causal_ppl.models.operators import Add
 from causal_ppl.models.program import Program
 from causal_ppl.models.rules import is_effect
+from causal_ppl.runtime import draw_seed
 
 MANY_RULES = 14
-FOCUS_ROUNDS, BRIEF_STEPS = 4, 4
-MARGIN = 5.0  # nats behind the best within which a program may still earn a weight
-HOPELESS = 0.015  # nats a row behind the best
+BRIEF_STEPS = 4
+HOPELESS = 0.015  # nats a row behind the reference, at which training stops early
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,8 @@ class Scorer:
     def rng(self, program: Program) -> np.random.Generator:
         return np.random.default_rng([self.seed, zlib.crc32(repr(shape_of(program)).encode())])
 
-    def train(
-        self, program: Program, start: Start | None = None, rounds: int = 0, steps: int = STEPS
-    ) -> Fit:
-        """Fit a program, choose among the reference's rules, then screen for up to `rounds`."""
+    def train(self, program: Program, start: Start | None = None, steps: int = STEPS) -> Fit:
+        """Fit a program, and choose among the reference's rules."""
         likelihood, rng, reference = self.rules.likelihood, self.rng(program), self.reference
         costly = steps > BRIEF_STEPS and not program.is_linear
         if costly and reference is not None and len(reference.program.rules) >= MANY_RULES:
@@ -55,21 +54,13 @@ class Scorer:
             if fit.score > reference.score + HOPELESS * len(likelihood) + 20:
                 return fit
             start, steps = early.start, steps - steps // 3
-        fit = self._with_known_rules(fit_program(program, likelihood, rng, start, steps), rng)
-        return self._grown(fit, rounds, 1.0, rng)
+        return self._with_known_rules(fit_program(program, likelihood, rng, start, steps), rng)
 
     def _with_known_rules(self, fit: Fit, rng: np.random.Generator) -> Fit:
         known = self.reference.program.rules if self.reference else ()
         if not known or not self.grammar.has("terms"):
             return self.rules.scored(fit)
         return self.rules.step(fit, rng, greedy=True, offered=known)[0]
-
-    def _grown(self, fit: Fit, rounds: int, least_gain: float, rng: np.random.Generator) -> Fit:
-        for _ in range(rounds * self.grammar.has("terms")):
-            before, fit = fit, self.rules.step(fit, rng, greedy=True)[0]
-            if fit.score > before.score - least_gain:
-                break
-        return fit
 
     def complete(self, base_model: Program, parent: Fit | None) -> Fit:
         """A node of the search, continued from the node that it was expanded from."""
@@ -81,7 +72,7 @@ class Scorer:
             base_model, start = with_rules(parent, rule_weights(parent), base_model=base_model)
         return self.charged(self.train(base_model, start, steps=20 if parent else STEPS))
 
-    def refocus(self, base_model: Program, first: Fit, best_score: float) -> Fit:
+    def refocus(self, base_model: Program, first: Fit) -> Fit:
         """Let a smooth effect try to take over from the first fit's effect rules.
 
         It starts without them, or it would find nothing left to explain.
@@ -92,9 +83,24 @@ class Scorer:
         alone = fit_program(program, self.rules.likelihood, rng, start, steps=14)
         restored = dict.fromkeys(weights, 0.0) | rule_weights(alone)
         program, start = with_rules(alone, restored, rule_scales(weights))
-        fit = self.train(program, replace(start, noise=first.noise), steps=BRIEF_STEPS)
-        # More rounds of rules would help any base model, so only one that already leads gets them.
-        return self.charged(self._grown(fit, FOCUS_ROUNDS * (fit.score < best_score), MARGIN, rng))
+        return self.charged(self.train(program, replace(start, noise=first.noise), BRIEF_STEPS))
+
+    def surcharge(self, fit: Fit) -> float:
+        """What a fit's cost holds beyond that of its structure."""
+        return fit.cost - self.rules.scored(fit).cost
+
+    def effect_cost(self, fit: Fit) -> float:
+        """The structural cost of the effect's variation, which another shape might save."""
+        effect = fit.program.effect
+        cost = sum(node.cost for node in effect.nodes) + cost_of(
+            effect.rules, self.rules.screen.knots
+        )
+        return self.rules.cost_scale * cost
+
+    def with_more_rules(self, fit: Fit, round_: int) -> Fit:
+        rng = np.random.default_rng([draw_seed(self.rng(fit.program.base_model)), round_])
+        grown = self.rules.step(fit, rng, greedy=True)[0]
+        return replace(grown, cost=grown.cost + self.surcharge(fit))
 
     def charged(self, fit: Fit) -> Fit:
         if self.reference is None:

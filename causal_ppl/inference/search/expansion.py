@@ -1,0 +1,154 @@
+"""The tree that A* searches: what can fill each kind of hole, and what that could gain.
+
+    program   -> affine + <rules>, and once those are closed, <structure>
+    <rules>   -> nothing | the rules of one more round of screening + <rules>
+    <structure> -> each of the grammar's base models, with their own holes, + <rules>
+    <shape>   -> a link, a slanted threshold or a kernel in place of the effect, + <rules>
+    <wide>    -> wide networks for baseline and effect, + <rules>
+
+Any program whose rules are closed has the holes <shape> and <wide>.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from causal_ppl.inference.fitting.gauss_newton import Fit
+from causal_ppl.inference.search import column_selection
+from causal_ppl.inference.search.astar import Scored, search
+from causal_ppl.inference.search.scoring import Scorer, shape_of
+from causal_ppl.inference.search.wide_networks import widened
+from causal_ppl.models.grammar import Grammar
+from causal_ppl.models.likelihood import Likelihood
+from causal_ppl.models.networks import Network
+from causal_ppl.models.operators import Add, IfThenElse
+from causal_ppl.models.primitive import Linear
+from causal_ppl.models.program import Program
+from causal_ppl.runtime import note
+
+MARGIN = 3.0  # nats behind the best, where a program's posterior odds are 1 in 20
+LEAST_GAIN = 1.0  # nats, below which a round of rules closes their hole
+MAX_ROUNDS = 14
+MAX_EXPANSIONS = {"default": 60, "paper": MAX_ROUNDS + 5}
+
+Hole = Literal["", "rules", "structure", "grammar", "shape", "wide"]
+
+
+@dataclass(frozen=True)
+class Node:
+    """A trained program, and its next hole."""
+
+    fit: Fit
+    scorer: Scorer
+    hole: Hole = ""
+    partial: Program | None = None  # with the grammar's own holes, in which `fit` has networks
+    rounds: int = 0
+
+
+@dataclass
+class Tree:
+    """Expands nodes. A base model that was met before is not trained again."""
+
+    holes: tuple[Hole, ...]  # those that open once rules are closed
+    everything: Likelihood  # all rows, for wide networks; programs are scored on a sample
+    bar: tqdm | None = None
+    trained: dict[tuple, Fit] = field(default_factory=dict)
+
+    def roots(self, nodes: Iterable[Node]) -> list[Scored[Node]]:
+        return [child for node in nodes for child in self._reached(node.fit, node.scorer, np.inf)]
+
+    def best_fits(self, roots: list[Node]) -> list[Fit]:
+        """The best program that the search meets for each base model, best first."""
+        cap = MAX_EXPANSIONS[roots[0].scorer.grammar.name]
+        found = search(self.roots(roots), self.expand, cap, MARGIN)
+        if found.capped:
+            note("The search stopped at its cap on expansions; a better program may exist.")
+        fits = {shape_of(s.node.fit.program.base_model): s.node.fit for s in found.complete[::-1]}
+        return sorted(fits.values(), key=lambda fit: fit.score)
+
+    def expand(self, node: Node) -> Iterator[Scored[Node]]:
+        if self.bar is not None:
+            self.bar.update()
+        return getattr(self, f"_fill_{node.hole}")(node)
+
+    def _reached(
+        self, fit: Fit, scorer: Scorer, hope: float, rounds: int = 0
+    ) -> Iterator[Scored[Node]]:
+        """A new program, and its open rules, which may gain as much as `hope`."""
+        self.trained.setdefault(shape_of(fit.program.base_model), fit)
+        is_opening = scorer.reference is None and "structure" in self.holes
+        # The paper's grammar has no opening program: that only chooses the columns.
+        if not (is_opening and scorer.grammar.name == "paper"):
+            yield Scored(Node(fit, scorer), fit.score, complete=True)
+        if scorer.grammar.has("terms") and hope >= LEAST_GAIN and rounds < MAX_ROUNDS:
+            yield Scored(Node(fit, scorer, "rules", rounds=rounds), fit.score - hope, False)
+            return
+        scorer = replace(scorer, reference=scorer.reference or fit)
+        if is_opening:
+            yield Scored(Node(fit, scorer, "structure"), -np.inf, False)
+        if scorer.grammar.has("terms"):
+            if "shape" in self.holes:
+                yield Scored(Node(fit, scorer, "shape"), fit.score - scorer.effect_cost(fit), False)
+            if "wide" in self.holes:  # costly, so it waits for all else
+                yield Scored(Node(fit, scorer, "wide"), fit.score + MARGIN - 1e-6, False)
+
+    def _fill_rules(self, node: Node) -> Iterator[Scored[Node]]:
+        fit = node.scorer.with_more_rules(node.fit, node.rounds)
+        gain = node.fit.score - fit.score
+        # Gains fall from round to round, so the last one bounds the next.
+        return self._reached(fit if gain > 0 else node.fit, node.scorer, gain, node.rounds + 1)
+
+    def _fill_structure(self, node: Node) -> Iterator[Scored[Node]]:
+        scorer = node.scorer
+        setting = replace(
+            scorer.setting,
+            screened=column_selection.predictors(node.fit, len(scorer.setting.covariates)),
+        )
+        scorer = replace(scorer, setting=setting)
+        return self._partial(scorer.grammar.start(setting), scorer, None)
+
+    def _fill_grammar(self, node: Node) -> Iterator[Scored[Node]]:
+        assert node.partial is not None
+        children = node.scorer.grammar.children(node.partial, node.scorer.setting)
+        return self._partial(children, node.scorer, node.fit)
+
+    def _partial(
+        self, programs: list[Program], scorer: Scorer, parent: Fit | None
+    ) -> Iterator[Scored[Node]]:
+        for program in programs:
+            if (shape := shape_of(program.base_model)) not in self.trained:
+                yield from self._reached(
+                    scorer.complete(program.base_model, parent), scorer, LEAST_GAIN
+                )
+            if program.holes:
+                fit = self.trained[shape]
+                # A hole's stand-in says nothing of what a user's own primitive could gain there.
+                unbounded = scorer.grammar.extra and scorer.grammar.name != "paper"
+                bound = -np.inf if unbounded else scorer.bound(program, fit)
+                yield Scored(Node(fit, scorer, "grammar", program), bound, False)
+
+    def _fill_shape(self, node: Node) -> Iterator[Scored[Node]]:
+        fit, scorer = node.fit, node.scorer
+        parts = fit.program.base_model.addends
+        if any(isinstance(p, IfThenElse | Network) for p in parts):  # the baseline would go too
+            return
+        kept = [part for part in parts if not part.reads_action or isinstance(part, Linear)]
+        few = column_selection.modifiers(fit, scorer.rules)
+        for shape in scorer.grammar.shapes(scorer.setting, few):
+            base_model = Program(Add(*kept, shape))
+            if shape_of(base_model) not in self.trained:
+                yield from self._reached(scorer.refocus(base_model, fit), scorer, LEAST_GAIN)
+
+    def _fill_wide(self, node: Node) -> Iterator[Scored[Node]]:
+        is_first = not any(isinstance(part, Network) for part in node.fit.program.nodes)
+        if is_first and (fit := widened(node.fit, node.scorer, self.everything)):
+            yield from self._reached(fit, node.scorer, LEAST_GAIN)
+
+
+def opening(scorer: Scorer) -> Node:
+    """The root: an affine baseline and each action's mean effect."""
+    plain = Grammar(without=scorer.grammar.without)
+    return Node(scorer.train(plain.start(scorer.setting)[0].base_model), scorer)
