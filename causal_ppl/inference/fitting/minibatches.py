@@ -115,11 +115,13 @@ class Residuals:
         # The size of a gradient that is all noise, which is what the lasso must outweigh.
         lasso = float((self.information * self.target).std()) / usual / count**0.5
         for step in range(steps):
-            optimiser.param_groups[0]["lr"] = RATE * (1 + math.cos(math.pi * step / steps)) / 2
+            fall = (1 + math.cos(math.pi * step / steps)) / 2
+            optimiser.param_groups[0]["lr"] = RATE * fall
             rows = torch.from_numpy(rng.integers(self.held, count, BATCH))
             with torch.enable_grad():
                 inputs = (params[f"{tower}_0"][1:].norm(dim=1).sum() for tower in (0, 1))
                 later = (v.square().sum() for key, v in params.items() if not key.endswith("0"))
-                penalty = lasso * (sum(inputs) + sum(later) / 2) / 2
+                # It fades before the rate does, or every refit would share its shrinkage.
+                penalty = fall**3 * lasso * (sum(inputs) + sum(later) / 2) / 2
                 descend(optimiser, penalty - self.gains(towers, networks, rows).mean() / usual)
         return replace(towers, params={key: value.detach() for key, value in params.items()})
