@@ -118,7 +118,7 @@ class Formula:
         for member in mixture.members:
             rules = mixture.fits[member.fit].program.rules
             for key in kinds[member.fit] | {_outline(rules[i]) for i in member.rules}:
-                shares[key] += member.weight * (1 - REFIT_SHARE * bool(mixture.refits))
+                shares[key] += member.weight * mixture.own_share
         for refit in mixture.refits:
             for key in {*map(_kind, refit.program.base_model.addends), *map(_outline, refit.rules)}:
                 shares[key] += REFIT_SHARE * refit.weight

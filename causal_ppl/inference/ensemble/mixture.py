@@ -46,9 +46,14 @@ class Mixture:
     variance_factor: float = 1.0  # for a model from format 1, which has no refits
 
     @property
+    def own_share(self) -> float:
+        """The weight of the fits on all rows, together."""
+        return 1 - REFIT_SHARE * bool(self.refits)
+
+    @property
     def components(self) -> list[Refit]:
         """Every program of the ensemble with its weight, the fits on all rows first."""
-        own = 1 - REFIT_SHARE * bool(self.refits)
+        own = self.own_share
         pairs = zip(self.fits, self.weights, strict=True)
         refits = (replace(refit, weight=REFIT_SHARE * refit.weight) for refit in self.refits)
         return [*(Refit(fit.program, fit.mean, own * weight) for fit, weight in pairs), *refits]
