@@ -114,9 +114,7 @@ def laplace_k(fit: Fit, likelihood: Likelihood) -> float:
     """Pareto k of the posterior over its Laplace fit. NaN if that is exact, or for many rows."""
     from arviz_stats.base import array_stats
 
-    if (fit.program.is_linear and likelihood.family.name == "normal") or (
-        len(likelihood) > CHECK_ROWS
-    ):
+    if (fit.program.is_linear and likelihood.family.is_quadratic) or (len(likelihood) > CHECK_ROWS):
         return np.nan
     flats, proposed = _laplace_draws(fit, CHECK_DRAWS, np.random.default_rng(0))
     exact = [log_joint(fit.program, flat, fit.precision, likelihood, fit.noise) for flat in flats]

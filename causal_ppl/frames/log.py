@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# Above this many rows, the large products of training run in single precision.
-DOUBLE_PRECISION_ROWS = 3_000
+# Above either size, the large products of training run in single precision.
+DOUBLE_PRECISION_ROWS, DOUBLE_PRECISION_CELLS = 3_000, 50_000
 
 
 class Inputs(NamedTuple):
@@ -126,7 +126,8 @@ class Log(PerRow):
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float64 if len(self) <= DOUBLE_PRECISION_ROWS else torch.float32
+        is_small = len(self) <= DOUBLE_PRECISION_ROWS and self.x.numel() <= DOUBLE_PRECISION_CELLS
+        return torch.float64 if is_small else torch.float32
 
     def inputs(self, dtype: torch.dtype = torch.float64) -> Inputs:
         x = self.x if self.propensity is None else torch.cat([self.x, self.propensity], -1)

@@ -8,6 +8,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from causal_ppl.frames.anonymity import outer_bounds
 from causal_ppl.frames.log import Inputs
 from causal_ppl.models.program import Program
 from causal_ppl.models.tweedie import Tweedie
@@ -62,6 +63,11 @@ class Family:
     @classmethod
     def of(cls, y: Tensor) -> "Family":
         return cls(float(y.mean()), float(y.std()) or 1.0)
+
+    @property
+    def is_quadratic(self) -> bool:
+        """Whether the log likelihood is quadratic in the program's value."""
+        return type(self) is Family
 
     def encode(self, y: Tensor) -> Tensor:
         """Rounded, so that a change of units leaves the very same numbers."""
@@ -138,6 +144,56 @@ class Student(Family):
 
     def squares(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> Tensor:
         return self.score(value, y, scale, shape)[0] * (y - value) * scale**2
+
+
+@dataclass(frozen=True)
+class Saturating(Family):
+    """Normal noise about a mean that levels off toward `low` and `high`, as test scores do."""
+
+    link = "logit"
+
+    low: float = 0.0
+    high: float = 1.0
+
+    @classmethod
+    def of(cls, y: Tensor) -> "Saturating":
+        low, high = outer_bounds(y.sort().values.cpu().numpy())
+        center = torch.logit(((y - low) / (high - low)).mean())
+        return cls(float(center.float()), low=low, high=high)
+
+    @property
+    def unit(self) -> float:
+        """A quarter of the range, in which the link's steepest slope is one."""
+        return (self.high - self.low) / 4
+
+    def encode(self, y: Tensor) -> Tensor:
+        return ((y - self.low) / self.unit).float().double()
+
+    def decode(self, y: Tensor) -> Tensor:
+        return self.low + self.unit * y
+
+    def log_unit(self, y: Tensor) -> float:
+        return math.log(self.unit)
+
+    def _encoded_mean(self, value: Tensor) -> Tensor:
+        return 4 * torch.sigmoid(self.center + value)
+
+    def mean(self, value: Tensor) -> Tensor:
+        return self.decode(self._encoded_mean(value))
+
+    def slope(self, value: Tensor) -> Tensor:
+        mean = self._encoded_mean(value)
+        return self.unit * (mean * (1 - mean / 4)).clamp(min=1e-5)
+
+    def distribution(self, value: Tensor, scale: Tensor, shape: float) -> dist.TorchDistribution:
+        return super().distribution(self._encoded_mean(value), scale, shape)
+
+    def score(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> tuple[Tensor, Tensor]:
+        rate = self.slope(value) / self.unit / scale
+        return (y - self._encoded_mean(value)) / scale * rate, rate**2
+
+    def squares(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> Tensor:
+        return (y - self._encoded_mean(value)) ** 2
 
 
 class _Linked(Family):

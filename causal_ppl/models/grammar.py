@@ -12,7 +12,10 @@ from causal_ppl.models.program import Program
 from causal_ppl.models.readable import Affine, Constant, Curve, ShiftedCurve, Treated
 
 FIXED_PROGRAMS = ("tarnet", "cfr", "dragonnet")
-PARTS = ("terms", "affine", "exp", "kernel", "subset", "wide", "transform", "if", "arithmetic")
+PARTS = (
+    *("terms", "affine", "exp", "saturation", "kernel", "subset", "wide"),
+    *("transform", "if", "arithmetic"),
+)
 LINK_COLUMNS = 200
 KERNEL_OPTIONS = 6
 
@@ -55,8 +58,9 @@ class Grammar:
     Args:
         name: `"default"`, or `"paper"` for the paper's Table 1 alone.
         extra: Primitives of your own. Each may stand for the baseline or for the effect.
-        without: Parts to leave out, among "terms" (the rules), "affine", "exp", "kernel",
-            "subset" (all networks), "wide" (the wide ones), "transform", "if" and "arithmetic".
+        without: Parts to leave out, among "terms" (the rules), "affine", "exp", "saturation",
+            "kernel", "subset" (all networks), "wide" (the wide ones), "transform", "if" and
+            "arithmetic".
     """
 
     name: str = "default"
@@ -74,7 +78,9 @@ class Grammar:
         return replace(self, extra=(*self.extra, *primitives))
 
     def has(self, part: str) -> bool:
-        return part not in self.without and (part != "terms" or self.name == "default")
+        return part not in self.without and (
+            part not in ("terms", "saturation") or self.name == "default"
+        )
 
     def start(self, setting: Setting) -> list[Program]:
         """The root's children, simplest first."""

@@ -8,11 +8,11 @@ from functools import cached_property
 import pandas as pd
 from torch import Tensor
 
-from causal_ppl.frames.features import Names, quoted
+from causal_ppl.frames.features import Feature, Names, quoted
 from causal_ppl.inference.ensemble.mixture import REFIT_SHARE, Mixture
 from causal_ppl.inference.ensemble.pooling import member_program
-from causal_ppl.models.expressions import Part, Sum, number
-from causal_ppl.models.families import Family
+from causal_ppl.models.expressions import Part, Sum, bracketed, number
+from causal_ppl.models.families import Family, Saturating
 from causal_ppl.models.primitive import Primitive, View
 from causal_ppl.models.program import Program
 from causal_ppl.models.rules import Rule, Rules, rule_text
@@ -78,8 +78,11 @@ class Formula:
 
     @property
     def title(self) -> str:
-        link, outcome = self.mixture.family.link, quoted(self.outcome)
-        return f"{link}({outcome})" if link else outcome
+        family, outcome = self.mixture.family, quoted(self.outcome)
+        if isinstance(family, Saturating):
+            span = Feature(self.outcome, center=family.low, scale=family.high - family.low)
+            outcome = f"{bracketed(span.offset_text(0))} / {number(span.scale)}"
+        return f"{family.link}({outcome})" if family.link else outcome
 
     def __repr__(self) -> str:
         return str(_stacked(self.title, self.lines))

@@ -82,6 +82,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "rule_factor": (Factor, "column kind knot"),
     "noise": (families.Noise, "scale shape cluster_variance"),
     "normal": (families.Family, _FAMILY),
+    "saturating": (families.Saturating, f"{_FAMILY} low high"),
     "student": (families.Student, _FAMILY),
     "bernoulli": (families.Bernoulli, _FAMILY),
     "count": (families.Count, _FAMILY),

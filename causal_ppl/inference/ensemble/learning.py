@@ -23,9 +23,10 @@ from causal_ppl.inference.search.rule_screening import Screen
 from causal_ppl.inference.search.rule_search import RuleSearch
 from causal_ppl.inference.search.scoring import BRIEF_STEPS, Scorer, shape_of
 from causal_ppl.inference.search.wide_networks import LEAST_ROWS
-from causal_ppl.models.families import Amount, Family, Spread
+from causal_ppl.models.families import Amount, Family, Saturating, Spread
 from causal_ppl.models.grammar import Grammar, Setting, fixed_program
 from causal_ppl.models.likelihood import Likelihood
+from causal_ppl.models.operators import Exp
 from causal_ppl.models.primitive import Positions, Primitive
 from causal_ppl.models.program import Program
 from causal_ppl.models.rules import IF_CONTROL, IF_TREATED, Rule
@@ -39,6 +40,9 @@ FIRST_ROWS, SECOND_ROWS = 10_000, 64_000
 OPENING_ALLOWANCE = 0.01
 # Noise is taken to vary if that gains this many nats a row, as when its scale varies by a seventh.
 UNEQUAL_NOISE = 0.02
+# An outcome is tried under a saturating link if its range is under this many standard deviations.
+# A few hundred Normal draws already span more.
+BOUNDED_RANGE = 5.5
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,8 @@ def synthesise(
     else:
         found = _searched(scorer, everything, recipe, parents, rng, bar)
         sample = scorer.rules.likelihood
+        if is_main and (linked := _saturating(found[0], sample, y, recipe, parents, rng)):
+            return synthesise(log, y, linked, recipe, rng, parents=parents, is_main=True, bar=bar)
         if is_main and (judged := _with_own_noise(found[0], sample, rng)):
             family = judged
             everything, sample = (replace(part, family=family) for part in (everything, sample))
@@ -139,13 +145,33 @@ def affine_and_rules(log: Log, y: Tensor, family: Family, rng: np.random.Generat
     return fit_program(fit.program, everything, rng, fit.start, steps=2)
 
 
+def _saturating(
+    best: Fit,
+    sample: Likelihood,
+    y: Tensor,
+    recipe: Recipe,
+    parents: tuple[int, ...],
+    rng: np.random.Generator,
+) -> Saturating | None:
+    """A saturating link, if the opening program under it beats the best program without."""
+    plain = sample.family
+    is_bounded = y.max() - y.min() < BOUNDED_RANGE * y.std()
+    if not (plain.is_quadratic and is_bounded and recipe.grammar.has("saturation")):
+        return None
+    family = Saturating.of(y)
+    linked = Likelihood.of(sample.log, plain.decode(sample.y), family)
+    fit = Tree((), linked).best_fits([opening(prepare(linked, recipe, parents, rng))])[0]
+    units = float(sample.log.weight.sum()) * np.log(family.unit / plain.scale)
+    return family if fit.score + units + Exp.cost + MARGIN < best.score else None
+
+
 def _with_own_noise(fit: Fit, likelihood: Likelihood, rng: np.random.Generator) -> Family | None:
     """The family with the noise that this fit leaves, if that is not what the search assumed."""
     family = likelihood.family
     if isinstance(family, Amount):
         judged = family.around(jacobians.values(fit.program, fit.mean, likelihood), likelihood.y)
         return None if 0.8 < judged.dispersion / family.dispersion < 1.25 else judged
-    spread = None if family.link else _spread(fit, likelihood, rng)
+    spread = None if family.name in ("bernoulli", "count") else _spread(fit, likelihood, rng)
     return None if spread is None else replace(family, spread=spread)
 
 

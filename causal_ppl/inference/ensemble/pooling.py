@@ -102,7 +102,7 @@ def pool(
     pooled = torch.cat([base - response @ mean, mean])
     loss, cost = (sum(m.weight * getattr(m, part) for m in members) for part in ("loss", "cost"))
     fit = Fit(program, pooled, covariance, precision, anchor.noise, loss, training_loss, cost)
-    if program.is_linear and likelihood.family.name == "normal":
+    if program.is_linear and likelihood.family.is_quadratic:
         return fit, members
     fit = replace(_settled(fit, anchor, likelihood, rng), anchor=flat)
     shift = fit.mean[:kept] - pooled[:kept]

@@ -73,7 +73,7 @@ def winsorised(likelihood: Likelihood, fit: Fit) -> Likelihood | None:
 
     It serves only to choose structure. Weights come from the raw outcome, so means stay unbiased.
     """
-    if likelihood.family.name != "normal":
+    if not likelihood.family.is_quadratic:
         return None
     value, scale = (
         jacobians.values(fit.program, fit.mean, likelihood),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from causal_ppl.frames.features import TREATED
@@ -16,6 +17,7 @@ from causal_ppl.models.rules import (
     RISE,
     Factor,
     Rule,
+    Rules,
     is_effect,
     make_rule,
 )
@@ -23,6 +25,7 @@ from causal_ppl.models.rules import (
 PARENTS = 64
 EXTENSIONS = 48
 VARIATIONS = 64
+ONE_SIDED = 0.02  # of a rule's variance in one arm, below which the other arm has not seen it
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,27 @@ class Proposer:
             proposals += [(*parent, factor), (*parent, _mirrored(factor))]
         variations = list(dict.fromkeys(v for rule in active for v in self._variations(rule, rng)))
         proposals += _some(variations, VARIATIONS, rng)
-        return [rule for rule in map(self._valid, proposals) if rule]
+        return self._identified([rule for rule in map(self._valid, proposals) if rule])
+
+    def _identified(self, rules: list[Rule]) -> list[Rule]:
+        """Take the gate off rules that do not vary in the other arm.
+
+        The rows cannot tell such a rule from its twin in the baseline, so they show no effect.
+        """
+        gated = [rule for rule in rules if is_effect(rule) and not is_effect(_body(rule))]
+        if not gated:
+            return rules
+        inputs = self.screen.inputs
+        values, treated = Rules(rules=[*map(_body, gated)]).features(inputs), inputs.action[:, 0]
+        arms = torch.stack([1 - treated, treated], 1)
+        arms = arms / arms.sum(0)
+        variances = (values.square() @ arms - (values @ arms).square()).tolist()
+        ungated = {
+            rule: _body(rule)
+            for rule, by_arm in zip(gated, variances, strict=True)
+            if by_arm[IF_TREATED not in rule] < ONE_SIDED * by_arm[IF_TREATED in rule]
+        }
+        return [ungated.get(rule, rule) for rule in rules]
 
     def _parents(self, active: list[Rule], rng: np.random.Generator) -> list[Rule]:
         """The gates, rules in use, those less a factor or regated, and some single columns."""

@@ -117,7 +117,7 @@ class RuleSearch:
         if not weights and not sets[-1]:
             return self.scored(fit), sets
 
-        if likelihood.family.name == "normal" and fit.program.is_linear:
+        if likelihood.family.is_quadratic and fit.program.is_linear:
             # The expansion is exact here, so its solution is the place to go on from.
             solution = torch.from_numpy(sweep.vector * sweep.active).to(flat)
             mean = base - response @ solution
