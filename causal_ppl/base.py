@@ -93,14 +93,17 @@ class Estimator(BaseEstimator):
 
     @default_modes()
     def save(self, path: str | os.PathLike) -> None:
-        """Write the model and its summaries to one file, with no pickle and no subject's row."""
+        """Write the model and its summaries to one file, with no pickle and no subject's row.
+
+        An `outcome_model` or `propensity_model` is left out. The stored summaries still have its
+        part; new rows are scored by the library's own models alone.
+        """
         if self._analysis.training is not None:
             self._store_summaries()
         kind: Any = next(kind for kind in type(self).__mro__ if "_tag" in vars(kind))
         settings = {name: getattr(self, name) for name in kind._get_param_names()}
-        storage.save(
-            storage.SavedModel.of(self._tag, settings | {"device": "cpu"}, self._fit.fitted), path
-        )
+        settings |= {"device": "cpu", "outcome_model": None, "propensity_model": None}
+        storage.save(storage.SavedModel.of(self._tag, settings, self._fit.fitted), path)
 
     def _repr_html_(self) -> str:
         name = type(self).__name__

@@ -17,8 +17,10 @@ from causal_ppl.frames.schema import Roles, Schema
 from causal_ppl.frames.table import as_names, as_table, listing, plain, require_choice
 from causal_ppl.frames.treatments import read_dose
 from causal_ppl.inference.assignment.overlap import check_overlap
+from causal_ppl.inference.assignment.propensities import fit_arms
 from causal_ppl.inference.assignment.region import Region
-from causal_ppl.inference.estimation.nuisance import Learner
+from causal_ppl.inference.estimation.nuisance import Learner, Nuisance, stack
+from causal_ppl.inference.estimation.user_models import UserModels, note_shares
 from causal_ppl.inference.fitted import FittedPolicy
 from causal_ppl.inference.policy.learner import PolicyLearner
 from causal_ppl.inference.policy.spend_calibration import calibration
@@ -56,6 +58,9 @@ class CTPM(Estimator):
         estimator: `"doubly_robust"` or `"ipw"`.
         factors: `causal_ppl.models.PolicyFactor`s of your own, added to the chain.
         restarts: How many times to train the policy; held-out rows choose among them.
+        outcome_model: A scikit-learn model of the outcome, given the covariates and the action.
+            Doubly robust estimates blend it with ours, by their losses on unseen rows.
+        propensity_model: A scikit-learn classifier of who is treated, blended in the same way.
         random_state: The seed.
         n_jobs: How many refits run at once, through joblib.
         device: Where torch computes. A change takes effect at the next `fit`.
@@ -111,6 +116,8 @@ class CTPM(Estimator):
         estimator: str = "doubly_robust",
         factors: Sequence[PolicyFactor] = (),
         restarts: int = 2,
+        outcome_model: Any = None,
+        propensity_model: Any = None,
         random_state: int | None = 0,
         n_jobs: int | None = None,
         device: str = "cpu",
@@ -137,6 +144,8 @@ class CTPM(Estimator):
         self.estimator = estimator
         self.factors = factors
         self.restarts = restarts
+        self.outcome_model = outcome_model
+        self.propensity_model = propensity_model
         self.random_state = random_state
         self.n_jobs = n_jobs
         self.device = device
@@ -156,9 +165,14 @@ class CTPM(Estimator):
             schema, rows = self._read_training(as_table(data), roles, candidates)
             log, learner = rows.log, self._policy_learner(schema, rows.log, goal)
             held = log.folds(3, np.random.default_rng(seed + 2)) == 0
+            whole = fit_arms(log, np.random.default_rng(seed + 4))
+            check_overlap(schema, whole, log)
+            learner = replace(learner, learner=replace(learner.learner, whole=whole))
             first = learner.fit(log[~held], seed, None, bar)
-            check_overlap(schema, first.models.logging, log)
+            first = replace(first, models=stack(Nuisance.of(log[held], first.models)).models[0])
             policy = learner.fit(log, seed + 3, first, bar)
+            policy = replace(policy, models=policy.models.stacked_like(first.models))
+            note_shares(policy.models.users, schema)
             decision = replace(policy.decision, calibration=calibration(first, log[held]))
         fitted = FittedPolicy(
             schema,
@@ -255,14 +269,15 @@ class CTPM(Estimator):
                     f"control={self.control!r} is not a logged dose of {self.dose!r}. Use one like "
                     f"{listing(doses.values.tolist(), 20)}."
                 )
+        users = UserModels.of(self.outcome_model, self.propensity_model, schema)
         acting = self._acting_covariates()
         columns = covariates.positions(acting)
         return PolicyLearner(
-            learner=Learner.default(schema, log),
+            learner=replace(Learner.default(schema, log), users=users),
             goal=goal,
             option_charges=plans.option_charges(schema.roles.costs, schema.actions),
             control_dose=control,
-            columns=None if len(columns) == len(covariates.features) else columns,
+            columns=None if {*covariates.sources} <= {*acting} else columns,
             pair_columns=covariates.only(acting).positions(
                 as_names(self.pair_features, "pair_features")
             ),

@@ -17,7 +17,8 @@ from causal_ppl.frames.treatments import Treatments, is_continuous
 from causal_ppl.inference.assignment.overlap import check_overlap
 from causal_ppl.inference.assignment.region import Region
 from causal_ppl.inference.ensemble.learning import Recipe
-from causal_ppl.inference.estimation.nuisance import Learner
+from causal_ppl.inference.estimation.nuisance import Learner, Models
+from causal_ppl.inference.estimation.user_models import UserModels, note_shares
 from causal_ppl.inference.fitted import Fitted
 from causal_ppl.inference.fitting import nuts
 from causal_ppl.models.families import FAMILIES, choose_family
@@ -48,6 +49,9 @@ class NESTER(Estimator):
         structural_cost: Multiplies the cost of structure. Above 1 gives shorter programs.
         program: `"tarnet"`, `"cfr"`, `"dragonnet"` or a primitive: fit it, and skip the search.
         inference: `"laplace"`, or `"nuts"` to sample the best program's posterior as well.
+        outcome_model: A scikit-learn model of the outcome, given the covariates and the action.
+            Doubly robust estimates blend it with ours, by their losses on unseen rows.
+        propensity_model: A scikit-learn classifier of who is treated, blended in the same way.
         random_state: The seed.
         n_jobs: How many refits or chains run at once, through joblib.
         device: Where torch computes. A change takes effect at the next `fit`.
@@ -75,6 +79,7 @@ class NESTER(Estimator):
     predict = method(effects.predict)
     average_effect = method(effects.average_effect)
     average_outcome = method(effects.average_outcome)
+    average_slope = method(effects.average_slope)
     cross_fitted = method(effects.cross_fitted)
     score = method(effects.score)
     heterogeneity = method(effect_checks.heterogeneity)
@@ -99,6 +104,8 @@ class NESTER(Estimator):
         structural_cost: float = 1.0,
         program: str | Primitive | None = None,
         inference: str = "laplace",
+        outcome_model: Any = None,
+        propensity_model: Any = None,
         random_state: int | None = 0,
         n_jobs: int | None = None,
         device: str = "cpu",
@@ -118,6 +125,8 @@ class NESTER(Estimator):
         self.structural_cost = structural_cost
         self.program = program
         self.inference = inference
+        self.outcome_model = outcome_model
+        self.propensity_model = propensity_model
         self.random_state = random_state
         self.n_jobs = n_jobs
         self.device = device
@@ -133,17 +142,23 @@ class NESTER(Estimator):
             Treatments.of(schema).read(None, "control")
             outcome = rows.log.y[:, 0]
             family = choose_family(outcome, self.family, self.outcome, rows.log.option).of(outcome)
-            learner = Learner(self._recipe(schema), (family,), schema.actions.doses)
-            models, featured = learner.fit(rows.log, seed, is_main=True, bar=bar)
-            check_overlap(schema, models.logging, rows.log)
-            mixture = models.outcomes[0]
+            users = UserModels.of(self.outcome_model, self.propensity_model, schema)
+            learner = Learner(self._recipe(schema), (family,), schema.actions.doses, users=users)
+            rng = np.random.default_rng(seed)
+            logging, featured = learner.logging(rows.log, rng)
+            check_overlap(schema, logging, rows.log)
+            (mixture,) = learner.outcomes(featured, logging, rng, is_main=True, bar=bar)
+            models = learner.with_users(Models(logging, (mixture,)), rows.log, seed)
             # Refits keep the main fit's model of the noise, and find all else for themselves.
-            family = replace(mixture.family, ceiling=family.ceiling)
-            learner = replace(learner, families=(family,))
+            family = replace(mixture.family, ceiling=family.ceiling, intercepts=family.intercepts)
+            learner = replace(learner, families=(family,), whole=logging)
             training: Training = Training(rows, learner, featured.propensity)
             if self.program is None:
                 refits = training.refits(seed, self.n_jobs, bar).models
                 mixture = mixture.with_refits([refit.outcomes[0] for refit in refits])
+            if users is not None:
+                models = models.stacked_like(training.refits(seed, self.n_jobs, bar).models[0])
+                note_shares(models.users, schema)
             if self.inference == "nuts":
                 likelihood = Likelihood.of(featured, outcome, family)
                 chains = nuts.sample(mixture.best, likelihood, seed + 3, self.n_jobs, bar)

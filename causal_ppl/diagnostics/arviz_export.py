@@ -196,7 +196,7 @@ class ProgramDraws:
             for part in (log[rows] for rows in chunks(len(log), self.export.count)):
                 sides = [part.given(*side).inputs() for side in (action, baseline)]
                 given, untreated = (
-                    self.mixture.family.mean(self._values("posterior", s)) for s in sides
+                    self.mixture.family.average(self._values("posterior", s)) for s in sides
                 )
                 total += (given - untreated) @ part.weight
             means.append(total / log.weight.sum())

@@ -11,6 +11,7 @@ from scipy import special
 from torch import Tensor
 
 from causal_ppl.frames.actions import Actions
+from causal_ppl.frames.covariates import FLAGGED_LEVELS
 from causal_ppl.frames.features import Feature
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.schema import Schema
@@ -18,6 +19,7 @@ from causal_ppl.inference.assignment.propensities import LoggingPolicy
 from causal_ppl.inference.assignment.weights import effective_size, pareto_k
 from causal_ppl.inference.estimation.estimates import Estimate
 from causal_ppl.inference.estimation.nuisance import Nuisance
+from causal_ppl.inference.search.level_screening import Between, Term, single_terms
 
 MAX_UNSUPPORTED, MIN_EFFECTIVE_SHARE = 0.02, 0.2
 MAX_IMBALANCE = 0.1
@@ -35,11 +37,15 @@ class Decision:
     kind: str
     column: Hashable
     labels: Sequence[Hashable]
-    log: Log
+    nuisance: Nuisance
     code: Tensor  # each row's place in `labels`
     chance: Tensor  # of what each row got, as it is and as clipped
     clipped: Tensor
     unsupported: Tensor  # by label: the share of subjects who almost never get it
+
+    @property
+    def log(self) -> Log:
+        return self.nuisance.log
 
     @property
     def weight(self) -> Tensor:
@@ -83,7 +89,7 @@ def _decisions(nuisance: Nuisance, actions: Actions) -> Iterator[Decision]:
             )
         )
         unsupported = _unsupported(nuisance, 32, partial(_arm_support, several=several))
-        yield Decision("arm", arms.source, arms.labels, log, code, own[0], own[1], unsupported)
+        yield Decision("arm", arms.source, arms.labels, nuisance, code, own[0], own[1], unsupported)
     if not len(treated.log):
         return
     if actions.candidate is not None:
@@ -94,7 +100,7 @@ def _decisions(nuisance: Nuisance, actions: Actions) -> Iterator[Decision]:
             "candidate",
             actions.candidate,
             actions.labels,
-            treated.log,
+            treated,
             treated.log.option - 1,
             chance,
             clipped,
@@ -108,7 +114,7 @@ def _decisions(nuisance: Nuisance, actions: Actions) -> Iterator[Decision]:
             "dose",
             doses.feature.source,
             doses.values.tolist(),
-            treated.log,
+            treated,
             doses.bin_of(treated.log.dose),
             chance,
             clipped,
@@ -179,34 +185,74 @@ def _correlation(decision: Decision, amount: Tensor, x: Tensor, weight: Tensor) 
     return Estimate.mean(product / spread.sqrt().clamp(min=1e-6), weight, decision.log.cluster)
 
 
-def _measures(decision: Decision, action: Sequence[Feature]) -> dict[Hashable, Measure]:
+def _measures(
+    decision: Decision, action: Sequence[Feature]
+) -> dict[Hashable, tuple[Measure, Tensor]]:
+    """For each part of the action: how to measure a covariate against it, and its values."""
     log = decision.log
     if decision.kind == "arm":
         present = decision.code.unique().tolist()
         arms = present[1:] if present[0] == 0 else []
-        return {decision.labels[arm]: partial(_mean_difference, decision, arm) for arm in arms}
+        return {
+            decision.labels[arm]: (partial(_mean_difference, decision, arm), decision.code == arm)
+            for arm in arms
+        }
     if decision.kind == "dose":
-        return {decision.column: partial(_correlation, decision, log.dose)}
+        return {decision.column: (partial(_correlation, decision, log.dose), log.dose)}
     # A candidate's features come after the flags for single candidates, and say more.
     columns = range(2, len(action))[-MOST_CANDIDATE_COLUMNS:]
     described = [c for c in columns if action[c].source != decision.column] or columns
-    return {
-        action[c].name: partial(_correlation, decision, log.options[log.option, c])
-        for c in described
-    }
+    amounts = {action[c].name: log.options[log.option, c] for c in described}
+    return {name: (partial(_correlation, decision, own), own) for name, own in amounts.items()}
+
+
+def _by_level(decision: Decision, amount: Tensor) -> Iterator[tuple[str, float, float, float]]:
+    """The correlation ratio of the action with each grouping: before, after, and its chance size.
+
+    After is under the weights that estimates use, which balance outright the levels that need it.
+    """
+    log, balanced = decision.log, decision.nuisance.confounding_levels
+    flagged = (t for t in single_terms(log, declared_only=True) if not _is_flagged(t, log))
+    terms = list(dict.fromkeys([*flagged, *balanced]))
+    if not terms:
+        return
+    before, after = (w * _deviations(amount.double(), w) for w in (log.weight, decision.weight))
+    if balanced:
+        after = log.weight * decision.nuisance.balancer.purged(after / log.weight.clamp(min=1e-300))
+    for term in terms:
+        tests = [Between.of(term.codes(log), part.cpu().numpy()) for part in (before, after)]
+        first, last = (max(test.share, 0) ** 0.5 for test in tests)
+        # The sd at which a Normal estimate of this size would be as significant.
+        size = max(-special.ndtri(max(tests[1].p_value, 1e-300) / 2), 1e-3)
+        yield (
+            f"levels of {term.name(log)}",
+            first,
+            last,
+            last / size if last else tests[1].sd ** 0.5,
+        )
+
+
+def _is_flagged(term: Term, log: Log) -> bool:
+    """Whether each level has a flag, and so a row of its own."""
+    grouping = log.groupings[term.groupings[0]]
+    is_short = grouping.size - 1 <= min(len(grouping.common), FLAGGED_LEVELS)
+    return grouping.part == "label" and is_short
 
 
 def balance(nuisance: Nuisance, schema: Schema) -> pd.DataFrame:
     """How strongly each covariate goes with each part of the action."""
     keys, rows = [], []
-    for decision in _decisions(nuisance, schema.actions):
+    for decision in _decisions(nuisance.comparable(), schema.actions):
         log, weight = decision.log, decision.weight
         name = "mean difference" if decision.kind == "arm" else "correlation"
-        for label, measure in _measures(decision, schema.actions.features).items():
+        for label, (measure, amount) in _measures(decision, schema.actions.features).items():
             for feature, x in zip(schema.covariates.features, log.x.T, strict=True):
                 before, after = (measure(x.double(), w) for w in (log.weight, weight))
                 keys.append((label, feature.name))
                 rows.append((name, before.value, after.value, after.sd, after.df))
+            for levels, first, last, sd in _by_level(decision, amount):
+                keys.append((label, levels))
+                rows.append(("correlation ratio", first, last, sd, np.inf))
     index = pd.MultiIndex.from_tuples(keys, names=["treatment", "covariate"])
     table = pd.DataFrame(rows, index=index, columns=["measure", "before", "after", "sd", "df"])
     # Beyond what chance would give anywhere in the table, and large enough to matter.

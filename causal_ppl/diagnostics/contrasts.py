@@ -134,10 +134,9 @@ class Contrast:
         doses = torch.full_like(self.action.dose, dose)
         return replace(self, action=replace(self.action, dose=doses), forecast=None)
 
-    def on(self, rows: Tensor, x: Tensor) -> "Contrast":
-        """The same actions for some of the rows, as if their covariates were `x`."""
-        some = self.nuisance.only(rows)
-        nuisance = replace(some, log=replace(some.log, x=x))
+    def on(self, rows: Tensor, log: Log) -> "Contrast":
+        """The same actions for some of the rows, as if those were this `log`."""
+        nuisance = replace(self.nuisance.only(rows), log=log)
         action = self.action[rows]
         return Contrast(self.label, nuisance, action, self.baseline, self.gradient, self.target)
 

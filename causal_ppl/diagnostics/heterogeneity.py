@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import torch
-from scipy import special
 from torch import Tensor
 
 from causal_ppl.diagnostics.contrasts import Contrast, Unavailable
@@ -33,9 +32,8 @@ def heterogeneity(
     rows = pd.concat(tables).groupby(level=[0, 1, 2], sort=False)
     table = rows.mean().assign(df=rows.df.min())[2 * rows.size() >= len(tables)]
     estimate, sd, df, low, high, predicted = table.to_numpy().T.copy()
-    p_value = 2 * special.stdtr(df, -np.abs(estimate) / np.maximum(sd, np.finfo(float).tiny ** 0.5))
-    extra = {"p_value": p_value, "predicted": predicted}
-    return Estimates(table.index, estimate, sd, df, (low, high), extra=extra)
+    found = Estimates(table.index, estimate, sd, df, (low, high))
+    return replace(found, extra={"p_value": found.p_value, "predicted": predicted})
 
 
 def _checked(

@@ -21,6 +21,7 @@ from causal_ppl.frames.covariates import Covariates
 from causal_ppl.frames.log import Log
 from causal_ppl.inference.estimation.estimands import MeanOutcome
 from causal_ppl.inference.estimation.estimates import Estimate, Estimates
+from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.policy.plans import mean_of
 
 BENCHMARK_ROWS = 10_000
@@ -40,17 +41,20 @@ def elements(
     log = effects[0][0].log
     sample = log.shuffle(np.random.default_rng(0))[:BENCHMARK_ROWS]
     twins = _stand_ins(log.x[sample], covariates)
-    groups = _most_associated(log[sample], covariates, twins) if named is None else named
+    groups = named
+    if groups is None:
+        groups = _most_associated(log[sample], covariates, twins)
+        groups |= _modelled_levels(effects[0][0].nuisance, covariates)
     groups = {name: _with_stand_ins(columns, twins) for name, columns in groups.items()}
     swaps = {name: _swapped(log[sample], columns) for name, columns in groups.items()}
     for contrast, estimate in effects:
         bias = _largest_bias(contrast)
-        bare = replace(estimate, unseen_error=0.0)
+        bare = replace(estimate, unseen_error=0.0, imbalance=0.0)
         covariance = (bias.sd**2 + bare.sd**2 - (bare - bias).sd ** 2) / 2
         errors = [estimate.sd, estimate.df, bias.value, bias.sd, covariance]
         rows.append([estimate.value, *errors, *estimate.bounds])
-        whole = contrast.on(sample, log.x[sample])
-        found = {name: _strength(whole, contrast.on(sample, x)) for name, x in swaps.items()}
+        whole = contrast.on(sample, log[sample])
+        found = {name: _strength(whole, contrast.on(sample, own)) for name, own in swaps.items()}
         if named is None:
             found = dict(sorted(found.items(), key=lambda item: -np.prod(item[1]))[:SHOWN])
         strengths += [(len(rows) - 1, name, *pair) for name, pair in found.items()]
@@ -102,14 +106,25 @@ def _stand_ins(x: Tensor, covariates: Covariates) -> np.ndarray:
 
 
 def _with_stand_ins(columns: tuple[int, ...], twins: np.ndarray) -> tuple[int, ...]:
-    return tuple(np.flatnonzero(np.isin(twins, twins[list(columns)])).tolist())
+    own, levels = ([c for c in columns if (c < len(twins)) == side] for side in (True, False))
+    return (*np.flatnonzero(np.isin(twins, twins[own])).tolist(), *levels)
+
+
+def _modelled_levels(nuisance: Nuisance, covariates: Covariates) -> dict[str, tuple[int, ...]]:
+    """The covariates whose levels confound: their columns, then their groupings after those."""
+    groupings, groups = [*enumerate(nuisance.log.groupings, len(covariates.features))], {}
+    for term in nuisance.confounding_levels[:TRIED]:
+        if sources := [*dict.fromkeys(groupings[place][1].source for place in term.groupings)]:
+            levels = (place for place, grouping in groupings if grouping.source in sources)
+            groups[" + ".join(map(str, sources))] = (*covariates.positions(sources), *levels)
+    return groups
 
 
 def _most_associated(
     log: Log, covariates: Covariates, twins: np.ndarray
 ) -> dict[str, tuple[int, ...]]:
     """The covariates that go most with both the action and an outcome."""
-    x, action = log.inputs()
+    x, action = log.x.double(), log.inputs().action
     strength = _correlations(x, action).amax(1) * _correlations(x, log.y).amax(1)
     ranked = strength[: log.x.shape[1]].argsort(descending=True, stable=True).tolist()
     groups = {}
@@ -128,13 +143,16 @@ def _correlations(left: Tensor, right: Tensor) -> Tensor:
     return (left.T @ right).abs()
 
 
-def _swapped(log: Log, columns: tuple[int, ...]) -> Tensor:
-    """The covariates with `columns` taken from another row that is alike in all the rest.
+def _swapped(log: Log, columns: tuple[int, ...]) -> Log:
+    """The log with `columns` taken from another row that is alike in all the rest.
 
     Rows are alike if they had the same arm, and the rest predicts the same for those columns.
     """
-    x, action = log.inputs()
-    own = x[:, list(columns)]
+    x, action = log.x.double(), log.inputs().action
+    table = log.x if log.levels is None else torch.cat([log.x, log.levels.to(log.x)], 1)
+    own = table[:, list(columns)].double()
+    if max(columns) >= x.shape[1]:  # codes have no order to predict, so the pairing is by chance
+        own = own.new_tensor(np.random.default_rng(0).normal(size=(len(log), 1)))
     rest = torch.column_stack([x[:, [c for c in range(x.shape[1]) if c not in columns]], action])
     most = min(MOST_PREDICTORS, len(log) // 10)
     rest = rest[:, _correlations(rest, own).amax(1).argsort(descending=True)[:most]]
@@ -144,9 +162,10 @@ def _swapped(log: Log, columns: tuple[int, ...]) -> Tensor:
     order = torch.linalg.svd(fitted, full_matrices=False).U[:, 0].argsort(stable=True)
     order = order[log.treated[order].long().argsort(stable=True)]
     partner = order[(torch.arange(len(order)).to(order) ^ 1).clamp(max=len(order) - 1)]
-    swapped = log.x.clone()
-    swapped[order[:, None], list(columns)] = log.x[partner[:, None], list(columns)]
-    return swapped
+    swapped = table.clone()
+    swapped[order[:, None], list(columns)] = table[partner[:, None], list(columns)]
+    levels = None if log.levels is None else swapped[:, x.shape[1] :].to(log.levels)
+    return replace(log, x=swapped[:, : x.shape[1]], levels=levels)
 
 
 def _strength(whole: Contrast, swapped: Contrast) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -11,12 +12,14 @@ from torch import Tensor
 from causal_ppl.frames import columns, limits, text
 from causal_ppl.frames.anonymity import MIN_GROUP, between, blurred, outer_bounds
 from causal_ppl.frames.features import Feature, level_flag, quoted
+from causal_ppl.frames.gaps import Gap, find_gaps
 from causal_ppl.frames.table import listing, require_columns
 from causal_ppl.runtime import note, warn
 
-KEPT_LEVELS = 64
-# Pooling more than this share of the rows into the rare level gets a warning.
-POOLED_SHARE = 0.1
+# Rules and networks read a flag for each level of a short category, and for the large levels of a
+# long one. Every level also has a hierarchical intercept, which needs no flag.
+FLAGGED_LEVELS, FLAGGED_SHARE = 20, 0.04
+CATALOGUE_FLAGS = 64
 # New values are cut off this far beyond the fitted range, as a share of that range.
 RANGE_MARGIN = 0.25
 
@@ -48,7 +51,7 @@ class NumberEncoder:
 
 @dataclass(frozen=True)
 class LevelEncoder:
-    """A flag for each common level. Rare and unseen levels raise no flag."""
+    """A flag for each of the larger levels."""
 
     source: Hashable
     flagged: tuple[str, ...]
@@ -98,15 +101,26 @@ class Covariates:
 
     encoders: tuple[NumberEncoder | LevelEncoder, ...]
     left_out: tuple[Hashable, ...] = ()
+    gaps: tuple[tuple[Gap, NumberEncoder], ...] = ()
 
     @classmethod
     def learn(
         cls, frame: pd.DataFrame, names: Sequence[Hashable], group: int = MIN_GROUP
     ) -> "Covariates":
         encoders = {name: _learn_encoder(frame[name], group) for name in names}
+        kinds = {
+            name: encoder.kind
+            for name, encoder in encoders.items()
+            if isinstance(encoder, NumberEncoder) and encoder.features[0].kind != "flag"
+        }
+        gaps = [
+            (gap, _learn_numbers(gap.read(frame), "number", group))
+            for gap in (find_gaps(frame, kinds) if group > 1 else ())
+        ]
         learned = cls(
             tuple(encoder for encoder in encoders.values() if encoder),
             tuple(name for name, encoder in encoders.items() if not encoder),
+            tuple((gap, encoder) for gap, encoder in gaps if encoder),
         )
         limits.refuse_above(
             len(learned.features),
@@ -118,18 +132,23 @@ class Covariates:
 
     @property
     def features(self) -> tuple[Feature, ...]:
-        return tuple(feature for encoder in self.encoders for feature in encoder.features)
+        encoders = (*self.encoders, *(encoder for _, encoder in self.gaps))
+        return tuple(feature for encoder in encoders for feature in encoder.features)
 
     @property
     def sources(self) -> list[Hashable]:
         return [encoder.source for encoder in self.encoders]
 
     def positions(self, sources: Sequence[Hashable]) -> tuple[int, ...]:
-        """The encoded columns that come from the given source columns."""
-        return tuple(i for i, feature in enumerate(self.features) if feature.source in sources)
+        """The encoded columns that come from the given source columns, and from no others."""
+        kept = set(self.only(sources).features)
+        return tuple(i for i, feature in enumerate(self.features) if feature in kept)
 
     def only(self, sources: Sequence[Hashable]) -> "Covariates":
-        return Covariates(tuple(encoder for encoder in self.encoders if encoder.source in sources))
+        return Covariates(
+            tuple(encoder for encoder in self.encoders if encoder.source in sources),
+            gaps=tuple(pair for pair in self.gaps if {*pair[0][:2]} <= {*sources}),
+        )
 
     def encode(self, frame: pd.DataFrame, table: str = "data") -> tuple[Tensor, np.ndarray]:
         """The encoded rows, and which of them lie inside the fitted range."""
@@ -137,9 +156,10 @@ class Covariates:
         encoded = np.empty((len(frame), len(self.features)), dtype=np.float32)
         inside, start = np.ones(len(frame), dtype=bool), 0
         # A column at a time, so that no float64 copy of the table is ever made.
-        for encoder in self.encoders:
+        plain = ((encoder, frame[encoder.source]) for encoder in self.encoders)
+        for encoder, column in chain(plain, ((own, gap.read(frame)) for gap, own in self.gaps)):
             stop = start + len(encoder.features)
-            inside &= encoder.encode(frame[encoder.source], encoded[:, start:stop])
+            inside &= encoder.encode(column, encoded[:, start:stop])
             start = stop
         return torch.from_numpy(encoded), inside
 
@@ -225,18 +245,14 @@ def _learn_levels(column: pd.Series, group: int) -> LevelEncoder | None:
     if len(counts) < 2:
         return None
     ranked = sorted(counts, key=lambda key: (-counts[key], key))
-    common = [key for key in ranked[:KEPT_LEVELS] if counts[key] >= group]
+    common = [key for key in ranked if counts[key] >= group]
     rare = frozenset(ranked[len(common) :])
-    pooled = sum(counts[key] for key in rare)
-    if len(rare) > 1:
-        (warn if pooled > POOLED_SHARE * len(column) else note)(
-            f"Column {name!r} has {len(rare):,} rare levels, in {pooled:,} rows. They are "
-            "pooled, so differences among them are not adjusted for. If those may confound, add "
-            "coarser groups or numbers that describe the levels."
-        )
-    if not common:
-        return None
-    flagged = sorted(common[1:] if len(ranked) == len(common) == 2 else common)
+    flagged = common[1:] if len(ranked) == len(common) == 2 else common
+    if group == 1:  # a catalogue, whose levels have no intercepts
+        flagged = flagged[:CATALOGUE_FLAGS]
+    elif len(common) > FLAGGED_LEVELS or len(rare) > len(common):
+        flagged = common[:1] + [k for k in common[1:] if counts[k] >= FLAGGED_SHARE * len(column)]
+    flagged = sorted(flagged)
     features = tuple(
         level_flag(name, text.trimmed(labels[key]), counts[key] / len(column))
         if key

@@ -41,11 +41,11 @@ def _probabilities(
     frame: pd.DataFrame, value: Any, role: str, most: float, rows: Any = slice(None)
 ) -> Tensor:
     values = per_row(frame, value, role, rows)
-    if (bad := ~((values > 0) & (values < most))).any():
+    is_arm = role == "propensity"  # an arm may have been certain, but a logged action was possible
+    if (bad := (values < 0) | (values > most) | ((values == 0) & (not is_arm))).any():
         raise ValueError(
             f"{role}={value!r} is outside (0, {most:.3g}) in {int(bad.sum()):,} rows, such as "
-            f"{listing(values[bad], 1)}. Give probabilities, not percentages, and drop rows whose "
-            "action was certain."
+            f"{listing(values[bad], 1)}. Give probabilities, not percentages."
         )
     return torch.tensor(values.copy())
 
@@ -62,11 +62,27 @@ def read_arm_propensity(frame: pd.DataFrame, value: Any, actions: Actions) -> Kn
         raise ValueError(f"`propensity` lacks the arms {listing(absent)} of {arms.source!r}.")
     table = torch.stack([given[i] for i in range(1, len(arms.labels))], 1)
     treated = table.sum(1)
-    if (treated >= 1).any() or (0 in given and ((treated + given[0] - 1).abs() > 0.02).any()):
+    if (treated > 1 + 1e-6).any() or (0 in given and ((treated + given[0] - 1).abs() > 0.02).any()):
         raise ValueError(f"`propensity` must sum to 1 over the arms of {arms.source!r}.")
+    treated = treated.where(treated < 1 - 1e-6, 1.0)
     if len(arms.labels) == 2:
         return KnownPropensities(treated)
-    return KnownPropensities(treated, table / treated[:, None])
+    return KnownPropensities(treated, (table / treated[:, None]).nan_to_num(1 / table.shape[1]))
+
+
+def refuse_impossible(known: KnownPropensities, option: Tensor, value: Any) -> None:
+    """Rows that got an arm of which they are said to have had no chance."""
+    if known.treated is None:
+        return
+    chance = known.treated.where(option > 0, 1 - known.treated)
+    if known.options is not None:
+        own = known.options.gather(1, (option[:, None] - 1).clamp(min=0))[:, 0]
+        chance = chance * own.where(option > 0, 1.0)
+    if count := int((chance == 0).sum()):
+        raise ValueError(
+            f"propensity={value!r} gives {count:,} rows no chance of the arm that they got. It is "
+            "the chance of not being a control: 0 suits only controls, and 1 only treated rows."
+        )
 
 
 def read_logged_propensity(

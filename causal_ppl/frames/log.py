@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from causal_ppl.frames.groupings import Grouping, public
+
 # Above either size, the large products of training run in single precision.
 DOUBLE_PRECISION_ROWS, DOUBLE_PRECISION_CELLS = 3_000, 50_000
 
@@ -15,7 +17,7 @@ DOUBLE_PRECISION_ROWS, DOUBLE_PRECISION_CELLS = 3_000, 50_000
 class Inputs(NamedTuple):
     """What a program reads. Leading dimensions broadcast, so subjects can cross actions."""
 
-    x: Tensor  # (..., covariates)
+    x: Tensor  # (..., covariates), then any propensity columns, then any codes of levels
     action: Tensor  # (..., treated + dose + flags and features of the option)
 
     def columns(self, columns: tuple[int, ...]) -> Tensor:
@@ -112,6 +114,8 @@ class Log(PerRow):
     subject: Tensor | None = None  # a hash of the id that rows of one subject share
     in_range: Tensor | None = None  # whether the fit saw covariates like these
     label: Tensor | None = None  # a hash of the caller's index, to tell equal subjects apart
+    levels: Tensor | None = None  # (rows, groupings): each row's codes
+    groupings: tuple[Grouping, ...] = field(default=(), metadata={"shared": True})
 
     def __len__(self) -> int:
         return len(self.x)
@@ -130,8 +134,24 @@ class Log(PerRow):
         return torch.float64 if is_small else torch.float32
 
     def inputs(self, dtype: torch.dtype = torch.float64) -> Inputs:
-        x = self.x if self.propensity is None else torch.cat([self.x, self.propensity], -1)
+        extras = [part.to(self.x) for part in (self.propensity, self.levels) if part is not None]
+        x = torch.cat([self.x, *extras], -1) if extras else self.x
         return Inputs(x.to(dtype), action_columns(self.options.to(dtype), self.option, self.dose))
+
+    def with_public_levels(self) -> "Log":
+        if self.levels is None:
+            return self
+        return replace(self, levels=public(self.levels, self.groupings))
+
+    @property
+    def profile(self) -> tuple[Tensor, ...]:
+        """The columns that tell subjects apart, as far as a saved model can."""
+        levels = self.with_public_levels().levels
+        return (*self.x.T, *(() if levels is None else levels.T))
+
+    def without_levels(self) -> "Log":
+        """The same rows, each in a typical new level."""
+        return self if self.levels is None else replace(self, levels=torch.zeros_like(self.levels))
 
     def given(self, option: Tensor | int, dose: Tensor | float = 0.0) -> "Log":
         """The same subjects under another action."""

@@ -50,7 +50,7 @@ class Rows:
         table, index, keep, frame = usable
         log = schema.encode(frame)
         known = [log.known.treated, log.known.options, log.known.option, log.known.dose]
-        extras = [log.weight, log.charges, *known, log.cluster, log.subject]
+        extras = [log.weight, log.charges, *known, log.cluster, log.subject, log.levels]
         before = [torch.atleast_2d(part.t()) for part in (log.x, *extras) if part is not None]
         subject = ranks((column for part in before for column in part), len(log))
         distinct, counts, originals = subject, *np.ones((2, len(log)), dtype=np.int64)
@@ -90,7 +90,7 @@ class Rows:
     def hashes(self) -> np.ndarray:
         """Of each log row's covariates, action and outcomes."""
         log = self.log
-        return hashed((*log.x.T, log.option, log.dose, *log.y.T), len(log))
+        return hashed((*log.profile, log.option, log.dose, *log.y.T), len(log))
 
     @cached_property
     def total_hash(self) -> int:

@@ -14,6 +14,7 @@ from causal_ppl.frames.actions import Actions, Arms
 from causal_ppl.frames.anonymity import MIN_GROUP
 from causal_ppl.frames.covariates import Covariates
 from causal_ppl.frames.features import Names
+from causal_ppl.frames.groupings import Grouping, learn_groupings, read_levels
 from causal_ppl.frames.log import KnownPropensities, Log
 from causal_ppl.frames.table import as_frame, as_table, listing, present, require_columns
 from causal_ppl.runtime import note
@@ -112,6 +113,7 @@ class Schema:
     roles: Roles
     covariates: Covariates
     actions: Actions
+    groupings: tuple[Grouping, ...] = ()
 
     @classmethod
     def learn(cls, frame: pd.DataFrame, roles: Roles, catalogue: Any = None) -> "Schema":
@@ -131,16 +133,22 @@ class Schema:
                 f"These covariates do not vary, or are known in under {MIN_GROUP} rows, and were "
                 f"left out: {listing(covariates.left_out, 20)}."
             )
-        return cls(roles, covariates, actions)
+        read = roles.covariates if roles.policy_covariates is None else roles.policy_covariates
+        groupings = learn_groupings(frame, covariates.sources, read, roles.cluster)
+        return cls(roles, covariates, actions, groupings)
 
     @property
     def names(self) -> Names:
         return Names(self.covariates.features, self.actions.features)
 
-    def subjects(self, x: Tensor) -> Log:
-        """Encoded covariates as a log in which nothing has happened yet."""
+    def subjects(self, x: Tensor, frame: pd.DataFrame | None = None) -> Log:
+        """Encoded covariates as a log in which nothing has happened yet, with a frame's levels."""
         zero = torch.zeros((), dtype=torch.float64).expand(len(x))
-        return Log(x, zero.long(), zero, zero[:, None], zero + 1, self.actions.options)
+        log = Log(x, zero.long(), zero, zero[:, None], zero + 1, self.actions.options)
+        levels = torch.zeros(len(x), len(self.groupings), dtype=torch.int32)
+        if frame is not None:
+            levels = read_levels(frame, self.groupings, logged=False)
+        return replace(log, levels=levels if self.groupings else None, groupings=self.groupings)
 
     def read_subjects(self, data: Any, counted: bool) -> tuple[pd.Index, Log]:
         """Only what decisions may read. `counted` adds what shares and budgets need."""
@@ -153,7 +161,7 @@ class Schema:
         frame = as_frame(table, [*covariates.sources, *extras, *weights])
         x, in_range = covariates.encode(frame)
         log = self._with_extras(
-            replace(self.subjects(x), in_range=torch.from_numpy(in_range)), frame
+            replace(self.subjects(x, frame), in_range=torch.from_numpy(in_range)), frame
         )
         if weights:
             require_columns(frame, weights)
@@ -187,7 +195,10 @@ class Schema:
             options=self.actions.options,
             cluster=self._clusters(frame),
             known=self._known(frame, option > 0),
+            levels=read_levels(frame, self.groupings, logged=True) if self.groupings else None,
+            groupings=self.groupings,
         )
+        known.refuse_impossible(log.known, log.option, roles.propensity)
         return self._with_extras(log, frame)
 
     def _weights(self, frame: pd.DataFrame) -> Tensor:

@@ -1,6 +1,7 @@
 """Outcome families: how a program's value becomes a mean, and the noise around it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from causal_ppl.frames.anonymity import outer_bounds
 from causal_ppl.frames.log import Inputs
+from causal_ppl.models.clusters import MASSES, POINTS
 from causal_ppl.models.program import Program
 from causal_ppl.models.tweedie import Tweedie
 
@@ -59,6 +61,7 @@ class Family:
     scale: float = 1.0
     spread: Spread | None = None
     ceiling: float = 12.0  # the value at which a log link levels off
+    intercepts: tuple[float, float] = (0.0, 0.0)  # the clusters' mean and sd, under a link
 
     @classmethod
     def of(cls, y: Tensor) -> "Family":
@@ -82,6 +85,14 @@ class Family:
 
     def mean(self, value: Tensor) -> Tensor:
         return self.center + self.scale * value
+
+    def average(self, value: Tensor, of: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """The mean, or another function of the value, over all clusters."""
+        (shift, sd), of = self.intercepts, of or self.mean
+        if not sd:
+            return of(value + shift if shift else value)
+        pairs = zip(POINTS.tolist(), MASSES.tolist(), strict=True)
+        return torch.stack([m * of(value + (shift + sd * point)) for point, m in pairs]).sum(0)
 
     def slope(self, value: Tensor) -> Tensor:
         """The derivative of the mean."""

@@ -13,7 +13,7 @@ from causal_ppl.models.readable import Affine, Constant, Curve, ShiftedCurve, Tr
 
 FIXED_PROGRAMS = ("tarnet", "cfr", "dragonnet")
 PARTS = (
-    *("terms", "affine", "exp", "saturation", "kernel", "subset", "wide"),
+    *("terms", "levels", "affine", "exp", "saturation", "kernel", "subset", "wide"),
     *("transform", "if", "arithmetic"),
 )
 LINK_COLUMNS = 200
@@ -34,6 +34,7 @@ class Setting:
     are_arms: bool
     dose_range: tuple[float, float] | None
     max_depth: int
+    tables: tuple[Primitive, ...] = ()  # of levels, which every program has
 
     @property
     def action(self) -> tuple[int, ...]:
@@ -58,9 +59,9 @@ class Grammar:
     Args:
         name: `"default"`, or `"paper"` for the paper's Table 1 alone.
         extra: Primitives of your own. Each may stand for the baseline or for the effect.
-        without: Parts to leave out, among "terms" (the rules), "affine", "exp", "saturation",
-            "kernel", "subset" (all networks), "wide" (the wide ones), "transform", "if" and
-            "arithmetic".
+        without: Parts to leave out, among "terms" (the rules), "levels", "affine", "exp",
+            "saturation", "kernel", "subset" (all networks), "wide" (the wide ones), "transform",
+            "if" and "arithmetic".
     """
 
     name: str = "default"
@@ -85,7 +86,8 @@ class Grammar:
     def start(self, setting: Setting) -> list[Program]:
         """The root's children, simplest first."""
         if self.name == "paper":
-            return self.children(Program(Add(Constant(), _paper_hole(setting, 1))), setting)
+            root = Add(Constant(), *setting.tables, _paper_hole(setting, 1))
+            return self.children(Program(root), setting)
         x, base = setting.covariates, _always(setting)
         baselines: list[Primitive] = [Affine(columns=x) if x and self.has("affine") else Add()]
         programs = [base.plus(baselines[0]), base]
@@ -224,7 +226,7 @@ def _paper_hole(setting: Setting, depth: int) -> Hole:
 
 def _always(setting: Setting) -> Program:
     """What every default program has: a constant, the propensity, and each action's mean effect."""
-    parts: list[Primitive] = [Constant()]
+    parts: list[Primitive] = [Constant(), *setting.tables]
     if setting.propensity:
         parts.append(Affine(columns=setting.propensity))
     wide = [c for c in setting.action if c in (TREATED, DOSE) or setting.are_arms]

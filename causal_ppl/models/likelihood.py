@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pyro
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from causal_ppl.frames.limits import MAX_ARMS
 from causal_ppl.frames.log import Inputs, Log
+from causal_ppl.models.clusters import Intercepts, by_cluster
 from causal_ppl.models.families import Family, Noise
 from causal_ppl.models.primitive import Values
 from causal_ppl.models.program import Program
@@ -25,8 +26,8 @@ CACHED_ROWS = 200_000
 class Likelihood:
     """Rows, one outcome in the family's units, and the family.
 
-    Each cluster has a Normal intercept, integrated out: exactly for Normal noise, and by a
-    Laplace approximation otherwise.
+    Each cluster has a Normal intercept, integrated out: by quadrature under a link, and
+    otherwise from the quadratic expansion, which is exact for Normal noise.
     """
 
     log: Log
@@ -93,31 +94,43 @@ class Likelihood:
         parts = self.family.score(value, self.y, self.scale(noise), noise.shape)
         return parts[0] * self.log.weight, parts[1] * self.log.weight
 
-    def _by_cluster(self, values: Tensor) -> Tensor:
-        assert self.log.cluster is not None
-        return values.new_zeros(int(self.log.cluster.max()) + 1).index_add(
-            0, self.log.cluster, values
-        )
-
     def cluster_precision(self, information: Tensor, noise: Noise) -> Tensor:
-        return self._by_cluster(information) + 1 / noise.cluster_variance
+        assert self.log.cluster is not None
+        return by_cluster(information, self.log.cluster) + 1 / noise.cluster_variance
+
+    def _intercepts(self, value: Tensor, noise: Noise) -> Intercepts:
+        assert self.log.cluster is not None
+        score, heights = partial(self._raw_score, noise=noise), partial(self.rows, noise=noise)
+        return Intercepts.of(value, self.log.cluster, noise.cluster_variance, score, heights)
+
+    def _intercept_moments(self, value: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+        """Each cluster's posterior mean and variance."""
+        assert self.log.cluster is not None
+        if self.family.link:
+            return self._intercepts(value, noise).moments
+        score, information = self._raw_score(value, noise)
+        variance = 1 / self.cluster_precision(information, noise)
+        return by_cluster(score, self.log.cluster) * variance, variance
 
     def score(self, value: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
         """Each row's score, net of its cluster's intercept, and its information."""
+        if (cluster := self.log.cluster) is None:
+            return self._raw_score(value, noise)
+        if self.family.link:
+            points, masses, _ = self._intercepts(value, noise)
+            score, information = self._raw_score(value + points[:, cluster], noise)
+            return (masses[:, cluster] * score).sum(0), (masses[:, cluster] * information).sum(0)
         score, information = self._raw_score(value, noise)
-        if self.log.cluster is not None:
-            intercept = self._by_cluster(score) / self.cluster_precision(information, noise)
-            score = score - information * intercept[self.log.cluster]
-        return score, information
+        return score - information * self._intercept_moments(value, noise)[0][cluster], information
 
     def cluster_log_probs(self, value: Tensor, noise: Noise) -> Tensor:
         """What integrating out each intercept adds to the log likelihood of independent rows."""
         if self.log.cluster is None:
             return value.new_zeros(0)
-        score, information = self._raw_score(value, noise)
-        precision = self.cluster_precision(information, noise)
-        gain = self._by_cluster(score) ** 2 / precision
-        return (gain - (precision * noise.cluster_variance).log()) / 2
+        if self.family.link:
+            return self._intercepts(value, noise).gain
+        mean, variance = self._intercept_moments(value, noise)
+        return (mean**2 / variance + (variance / noise.cluster_variance).log()) / 2
 
     def distribution(self, value: Tensor, noise: Noise) -> pyro.distributions.TorchDistribution:
         return self.family.distribution(value, self.scale(noise), noise.shape)
@@ -131,13 +144,12 @@ class Likelihood:
 
     def fit_noise(self, value: Tensor, noise: Noise, used: float) -> Noise:
         if self.log.cluster is not None:
-            score, information = self._raw_score(value, noise)
-            precision = self.cluster_precision(information, noise)
-            intercept = self._by_cluster(score) / precision
-            resolved = float((1 - 1 / (precision * noise.cluster_variance)).sum())
+            intercept, spread = self._intercept_moments(value, noise)
+            resolved = max(float((1 - spread / noise.cluster_variance).sum()), 1e-6)
             # The constant and the effect also draw on differences between clusters.
-            free = resolved * max(0.5, 1 - 2 / len(precision))
-            variance = min(max(float(intercept @ intercept) / free, 1e-4), 4.0)
+            free = resolved * max(0.5, 1 - 2 / len(spread))
+            most = 16.0 if self.family.link else 4.0
+            variance = min(max(float(intercept @ intercept) / free, 1e-4), most)
             noise = replace(noise, cluster_variance=variance)
             value, used = value + intercept[self.log.cluster], used + resolved
         return self.family.fit_noise(
@@ -178,7 +190,7 @@ class OutcomeModel(PyroModule):
         value = factors.pop("value")
         # Beside a dimension of particles, sites outside the plate keep its place free.
         outside = (slice(None),) * (value.dim() - 1) + (None,) * (value.dim() > 1)
-        pyro.deterministic("mean", self.family.mean(value)[outside], event_dim=1)
+        pyro.deterministic("mean", self.family.average(value)[outside], event_dim=1)
         for name, factor in factors.items():
             pyro.factor(name, factor[outside])
         with pyro.plate("rows", len(log)), pyro.poutine.scale(scale=log.weight):

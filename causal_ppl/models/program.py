@@ -1,9 +1,10 @@
 """A program: a graph of primitives, seen as a sum of parts that the search can change."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from causal_ppl.models.levels import Levels, levels_in
 from causal_ppl.models.operators import Add, Hole, Multiply
 from causal_ppl.models.primitive import Graph, Linear, Primitive
 from causal_ppl.models.readable import Treated
@@ -51,6 +52,15 @@ class Program(Graph):
     @property
     def is_linear(self) -> bool:
         return not self.curved.sites
+
+    @cached_property
+    def tables(self) -> dict[Primitive, Levels]:
+        """The addends that are tables of levels, gated or not, each with its table."""
+        return {node: table for node in self.curved.addends for table in levels_in(node)}
+
+    def with_tables(self, tables: Iterable[Primitive]) -> "Program":
+        """The program with these addends in place of its own tables."""
+        return Program(Add(*tables, *(node for node in self.addends if node not in self.tables)))
 
     @property
     def has_many_modes(self) -> bool:

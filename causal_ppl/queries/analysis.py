@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -18,8 +19,8 @@ from causal_ppl.frames.rows import Rows, UsableRows
 from causal_ppl.frames.schema import Schema
 from causal_ppl.frames.table import as_table
 from causal_ppl.inference.assignment.contradictions import arm_gap, refuse_contradicted
-from causal_ppl.inference.assignment.propensities import LoggingPolicy
-from causal_ppl.inference.estimation.nuisance import SPLITS, Learner, Models, Nuisance, cross_fit
+from causal_ppl.inference.assignment.propensities import LoggingPolicy, fit_arms
+from causal_ppl.inference.estimation.nuisance import SPLITS, Learner, Nuisance, cross_fit
 from causal_ppl.inference.fitted import Fitted
 from causal_ppl.runtime import progress_bar, warn
 
@@ -145,6 +146,10 @@ class Analysis(Generic[F]):
         fold = crossed.fold[place].where(place[:, None] >= 0, len(crossed.models))
         return Nuisance(rows.log, fold, (*crossed.models, self.fitted.models))
 
+    def comparable(self, rows: Rows) -> Nuisance:
+        """For averages, which leave out the rows whose arm was certain."""
+        return self.nuisance(rows).comparable()
+
     def _refits(self) -> Nuisance:
         with self.bar("cross-fitting") as bar:
             return self.trained.refits(self.fitted.seed, self.n_jobs, bar)
@@ -165,7 +170,7 @@ class Analysis(Generic[F]):
                 "models that are cross-fitted on them alone."
             )
             return self.reference(log)
-        return Nuisance.of(log, Models(logging, fitted.models.outcomes))
+        return Nuisance.of(log, replace(fitted.models, logging=logging))
 
     def held_out(self, data: Any) -> list[tuple[Rows, F]]:
         """Sets of rows that no search has seen, each with the fit that it is held out from."""
@@ -201,4 +206,6 @@ class Analysis(Generic[F]):
                 f"`score` needs {2 * limits.MIN_ROWS} held-out rows, and has {len(log)}."
             )
         with self.bar("cross-fitting") as bar:
-            return cross_fit(log, Learner.default(self.schema, log), 0, self.n_jobs, bar, 1)
+            whole = fit_arms(log, np.random.default_rng(0))
+            learner = replace(Learner.default(self.schema, log), whole=whole)
+            return cross_fit(log, learner, 0, self.n_jobs, bar, 1)

@@ -58,7 +58,8 @@ def balance(analysis: Analysis, data: Any = None) -> pd.DataFrame:
 
     Returns:
         A row per (`treatment`, `covariate`). The `measure` is a standardised mean difference
-        from the control for an arm, and a correlation for a dose or a candidate's feature.
+        from the control for an arm, and a correlation for a dose or a candidate's feature. The
+        levels of a long category, a code or a date have one row, with a correlation ratio.
         `flagged` is true where `after` is over 0.1 in size, and more than chance (`sd`) gives.
     """
     return _of_assignment(analysis, data, "balance", assignment.balance)
@@ -88,6 +89,14 @@ def _positions(analysis: Analysis, names: Sequence[Hashable], argument: str) -> 
             f"{listing(covariates.sources, 30)}."
         )
     return covariates.positions(names)
+
+
+def _with_levels(analysis: Analysis, names: Sequence[Hashable]) -> tuple[int, ...]:
+    """The encoded columns of some benchmarks, then their groupings, numbered on from those."""
+    schema = analysis.schema
+    levels = enumerate(schema.groupings, len(schema.covariates.features))
+    own = (place for place, grouping in levels if grouping.source in names)
+    return (*_positions(analysis, names, "benchmark"), *own)
 
 
 def heterogeneity_table(
@@ -128,7 +137,7 @@ def sensitivity_table(
     if benchmark is not None:
         listed = benchmark if isinstance(benchmark, list) else as_names(benchmark, "benchmark")
         groups = [as_names(group, "benchmark") for group in listed]
-        named = {" + ".join(map(str, g)): _positions(analysis, g, "benchmark") for g in groups}
+        named = {" + ".join(map(str, g)): _with_levels(analysis, g) for g in groups}
 
     def compute() -> tuple[pd.DataFrame, pd.DataFrame]:
         return sensitivity.elements(effects(), analysis.schema.covariates, named)
@@ -143,9 +152,11 @@ def effects_by(
 ) -> tuple[Estimates, np.ndarray | None]:
     """Effects by group and, if the groups are cut from a number, their medians."""
     if by is None:
-        x, predicted = rows.log.x.double(), contrasts[0].predicted
+        covariates, predicted = analysis.schema.covariates, contrasts[0].predicted
+        own = [f.source for encoder in covariates.encoders for f in encoder.features]
+        x = rows.log.x[:, : len(own)].double()
         relevance = ((predicted - predicted.mean()) @ x).abs() / x.std(0).clamp(min=1e-6)
-        by = analysis.schema.covariates.features[int(relevance.argmax())].source
+        by = own[int(relevance.argmax())] if own else covariates.sources[0]
     codes, labels = read_groups(rows, by, analysis.schema.roles)
     column = None if isinstance(by, pd.Series) else rows.column(by).iloc[rows.source]
     at = None

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from causal_ppl.diagnostics import arviz_export
-from causal_ppl.diagnostics.contrasts import Contrast
+from causal_ppl.diagnostics.contrasts import Contrast, Unavailable
 from causal_ppl.frames.rows import Rows
 from causal_ppl.frames.table import plain, require_choice
 from causal_ppl.frames.treatments import Action, Treatments
@@ -24,6 +24,8 @@ from causal_ppl.reporting.report import effect_report
 
 if TYPE_CHECKING:
     from xarray import DataTree
+
+MEAN_ROWS = 500_000
 
 
 def heterogeneity(
@@ -53,7 +55,7 @@ def heterogeneity(
     pairs = _pairs(analysis, treatment, baseline)
 
     def on(rows: Rows, fitted: Fitted) -> list[Contrast]:
-        nuisance = analysis.unseen_by(fitted, rows.log)
+        nuisance = analysis.unseen_by(fitted, rows.log).comparable()
         return [
             replace(
                 Contrast.constant(name, nuisance, *pair),
@@ -95,7 +97,7 @@ def _pairs(
 def subject_contrasts(analysis: Analysis, data: Any) -> tuple[Rows, list[Contrast]]:
     """Rows, and the effects on them that a plot by covariate shows."""
     rows, pairs = analysis.rows(data), _pairs(analysis, None, None)
-    nuisance = analysis.nuisance(rows)
+    nuisance = analysis.comparable(rows)
     return rows, [Contrast.constant(name, nuisance, *pair) for name, pair in pairs.items()]
 
 
@@ -134,7 +136,7 @@ def sensitivity(
 
     def bounded() -> list[tuple[Contrast, Any]]:
         nuisance, baseline = (
-            analysis.nuisance(analysis.rows(data)),
+            analysis.comparable(analysis.rows(data)),
             treatments.read(None, "control"),
         )
         contrasts = [
@@ -224,6 +226,23 @@ def _laplace_k(analysis: Analysis) -> float:
     return analysis.summary(None, ("laplace_k",), compute)
 
 
+def _model_means(analysis: Analysis, data: Any = None) -> np.ndarray:
+    """The mean of `effect` over the rows that each `average_effect` is for."""
+
+    def compute() -> np.ndarray:
+        models, treatments = analysis.fitted.models, Treatments.of(analysis.schema)
+        log, baseline = analysis.rows(data).log[:MEAN_ROWS], treatments.read(None, "control")
+        weight = log.weight * models.logging.had_a_chance(log)
+        actions = treatments.listed(None, with_control=False)[0]
+        totals = [float(weight @ models.effect(log, action, baseline)[:, 0]) for action in actions]
+        return np.array(totals) / float(weight.sum())
+
+    try:
+        return analysis.summary(data, ("model_means",), compute)
+    except Unavailable:
+        return np.array(np.nan)
+
+
 def report(analysis: Analysis, data: Any = None, *, prob: float = 0.95) -> pages.Report:
     """The finding in sentences, then the evidence. It displays, and has `save(path)`."""
     has_doses = analysis.schema.actions.doses is not None
@@ -233,6 +252,7 @@ def report(analysis: Analysis, data: Any = None, *, prob: float = 0.95) -> pages
         effects.program(analysis),
         Treatments.of(analysis.schema).control,
         _laplace_k(analysis),
+        _model_means(analysis, data),
         checks.gather(analysis, data, prob, (heterogeneity, sensitivity), _choices(analysis)),
     )
 
@@ -255,4 +275,5 @@ def card(analysis: Analysis, title: str) -> str:
 def store_summaries(analysis: Analysis) -> None:
     averages = [partial(effects.average_effect, target=t) for t in effects.targets(analysis)]
     own = effects.average_outcome, _laplace_k, heterogeneity, sensitivity
-    checks.store_summaries(analysis, *averages, *own)
+    slope = [effects.average_slope] if analysis.schema.actions.doses else []
+    checks.store_summaries(analysis, *averages, *slope, *own, _model_means)

@@ -20,8 +20,9 @@ from causal_ppl.inference.estimation.average_effects import (
     average_effects,
     average_outcomes,
 )
+from causal_ppl.inference.estimation.dose_slope import dose_slope
 from causal_ppl.inference.estimation.estimands import TARGETS, MeanOutcome
-from causal_ppl.inference.estimation.estimates import Estimates, bounds_of_sum
+from causal_ppl.inference.estimation.estimates import Estimate, Estimates, bounds_of_sum
 from causal_ppl.models.likelihood import OutcomeModel
 from causal_ppl.queries import dask_frames
 from causal_ppl.queries.analysis import Analysis
@@ -115,7 +116,7 @@ def predict(
 def _per_row(analysis: Analysis, frame: pd.DataFrame, actions: list[tuple[Any, Any]]) -> Estimates:
     schema, logging, mixture = analysis.schema, analysis.fitted.models.logging, mixture_of(analysis)
     x, in_range = schema.covariates.encode(frame)
-    subjects = logging.with_features(schema.subjects(x).to(analysis.device))
+    subjects = logging.with_features(schema.subjects(x, frame).to(analysis.device))
     sides = [subjects.given(*action) for action in actions]
     with analysis.bar("scoring") as bar:
         mean, variance = mixture.moments(sides[0], sides[1] if len(sides) > 1 else None, bar)
@@ -171,7 +172,10 @@ def average_effect_estimates(
         if by is not None:
             codes, labels = read_groups(rows, by, analysis.schema.roles)
             groups = Groups(torch.from_numpy(codes).to(analysis.device), labels)
-        baseline, nuisance = MeanOutcome(*treatments.read(None, "control")), analysis.nuisance(rows)
+        baseline, nuisance = (
+            MeanOutcome(*treatments.read(None, "control")),
+            analysis.comparable(rows),
+        )
         if groups is not None:
             pairs = [(action, treatments.read(None, "control")) for action in actions]
             refuse_own_effects(groups.codes, analysis.fitted.models, nuisance, pairs)
@@ -197,7 +201,7 @@ def cross_fitted(analysis: Analysis, treatment: Any = None, baseline: Any = None
         test it with `heterogeneity`, and not by regressing `score` on it.
     """
     treatments, rows = Treatments.of(analysis.schema), analysis.rows(None)
-    action, nuisance = treatments.read(treatment, "treatment"), analysis.nuisance(rows)
+    action, nuisance = treatments.read(treatment, "treatment"), analysis.comparable(rows)
     given, other = (
         MeanOutcome(*side).score(nuisance)
         for side in (action, treatments.read(baseline, "control"))
@@ -212,7 +216,7 @@ def cross_fitted(analysis: Analysis, treatment: Any = None, baseline: Any = None
         "propensity": chance,
         "outcome_treatment": given.plug_in[:, 0],
         "outcome_baseline": other.plug_in[:, 0],
-        "score": (given - other).values[:, 0],
+        "score": (given - other).values[:, 0].where(nuisance.had_a_chance, torch.nan),
     }
     place = rows.place[rows.keep]
     return pd.DataFrame(
@@ -235,11 +239,30 @@ def average_outcome(
 
     def compute() -> Estimates:
         estimands = [MeanOutcome(*action) for action in actions]
-        return average_outcomes(analysis.nuisance(analysis.rows(data)), estimands, index)
+        return average_outcomes(analysis.comparable(analysis.rows(data)), estimands, index)
 
     estimates = analysis.summary(data, ("average_outcome", tuple(index)), compute)
     bounds = mixture_of(analysis).family.bounds
     return replace(estimates, estimate=estimates.estimate.clip(*bounds), bounds=bounds).table(prob)
+
+
+def average_slope(analysis: Analysis, data: Any = None, *, prob: float = 0.95) -> pd.DataFrame:
+    """The change in the outcome for each further unit of dose, with a `p_value` against zero.
+
+    It averages the slope over subjects and doses, weighting each by how much the dose varied there
+    between like subjects. If the response is a line, it is that line's slope.
+    """
+    doses = analysis.schema.actions.doses
+    if doses is None:
+        raise ValueError("`average_slope` needs a continuous treatment. Use `average_effect`.")
+
+    def compute() -> Estimates:
+        slope = dose_slope(analysis.nuisance(analysis.rows(data)))
+        index = pd.Index([doses.feature.source], name="treatment")
+        return Estimates.of([Estimate.weighted_sum([1 / doses.feature.scale], [slope])], index)
+
+    estimates = analysis.summary(data, ("average_slope",), compute)
+    return estimates.table(prob).assign(p_value=estimates.p_value)
 
 
 def score(analysis: Analysis, data: Any, y: None = None) -> float:
@@ -249,7 +272,8 @@ def score(analysis: Analysis, data: Any, y: None = None) -> float:
     predicting `effect`. The scores come from default models cross-fitted on these rows alone.
     """
     (rows, fitted), treatments = analysis.held_out(data)[0], Treatments.of(analysis.schema)
-    reference, weight = analysis.reference(rows.log), rows.log.weight
+    reference = analysis.reference(rows.log).comparable()
+    weight = reference.log.weight
     baseline, gains = treatments.read(None, "control"), []
     untreated = MeanOutcome(*baseline).score(reference)
     for action in treatments.listed(None, with_control=False)[0]:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import pandas as pd
+from scipy import special
 
 from causal_ppl.diagnostics.assignment import MAX_UNSUPPORTED
 from causal_ppl.inference.assignment.overlap import POOR_OVERLAP
@@ -69,6 +70,23 @@ def average_effects(
             -1: f"{change} lowers {outcome}: the average effect is {size} ({interval}).",
             0: f"{change} has no clear effect on {outcome}: {size} on average ({interval}).",
         }[_direction(row)]
+
+
+def disagreement(table: pd.DataFrame, model_means: Any) -> Iterator[str]:
+    """Where the ensemble's mean effect lies further from the doubly robust one than chance puts it.
+
+    Their errors are correlated, so the latter's sd bounds that of the gap.
+    """
+    table = table.assign(model=model_means)
+    gaps = (table.model - table.estimate).abs() / table.sd
+    if gaps.max() > -special.ndtri(0.025 / len(table)):
+        row = table.iloc[gaps.argmax()]
+        yield (
+            f"The programs' mean effect of {table.index.name} = {label(row.name)} is "
+            f"{figure(row.model)}, which disagrees with the doubly robust {figure(row.estimate)} "
+            f"(sd {figure(row.sd)}) beyond chance. Trust the doubly robust average: single "
+            "subjects' effects may be off by the difference."
+        )
 
 
 def policy_value(table: pd.DataFrame, sign: float, baseline: str, prob: float) -> Iterator[str]:

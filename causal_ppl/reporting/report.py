@@ -137,6 +137,7 @@ def effect_report(
     formula: Formula,
     control: Hashable,
     pareto_k: float,
+    model_means: object,
     checks: Checks,
 ) -> Report:
     """NESTER's report. `response` is the dose-response curve, for a dose."""
@@ -166,7 +167,7 @@ def effect_report(
         f"The effect of {treatment} on {outcome}",
         "the effect",
         [*findings.average_effects(effects, outcome, control, checks.prob)],
-        [*findings.rough_posterior(pareto_k)],
+        [*findings.disagreement(effects, model_means), *findings.rough_posterior(pareto_k)],
         sections,
     )
 

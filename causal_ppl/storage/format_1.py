@@ -48,6 +48,16 @@ _RECORDS = {
     "Cost": "cost",
     "Operation": "operation",
 }
+_FAMILY = {"spread": None, "ceiling": 12.0, "intercepts": (0.0, 0.0)}
+# The fields that format 2 added, with the values under which a model answers as it did.
+_ADDED: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("normal", "student", "bernoulli", "count"), _FAMILY),
+    "effect_fit": {"region": None},
+    "roles": {"costs": (), "subject": None, "policy_covariates": None},
+    "assignment": {"exclusions": None},
+    "schema": {"groupings": ()},
+    "covariates": {"gaps": ()},
+}
 _GAIN_WEIGHT = 20.0  # a constant then, and so not in the file
 
 
@@ -100,17 +110,12 @@ def _upgraded(record: Record) -> Record:
     tag, *renamed = _RECORDS[record.tag].split()
     names = dict(pair.split(">") for pair in renamed)
     fields = {names.get(name, name): value for name, value in record.fields.items()}
+    fields |= _ADDED.get(tag, {})
     if tag == "level_encoder":  # rare missing values were pooled, so they may have been there
         fields["has_missing"] = "" in fields["common"] or fields["has_rare"]
-    if tag in ("normal", "student", "bernoulli", "count"):
-        fields |= {"spread": None, "ceiling": 12.0}
     if tag == "ensemble":  # it added up to `extra` to a variance, in proportion below the `usual`
         extra, usual = fields["unseen"]
         fields |= {"refits": (), "variance_factor": 1 + extra / usual}
-    if tag == "effect_fit":
-        fields["region"] = None
-    if tag == "roles":
-        fields |= {"costs": (), "subject": None, "policy_covariates": None}
     for key, summary in fields["summaries"].items() if tag == "effect_fit" else ():
         if key[0] == "sensitivity":
             summary[0][["least", "most"]] = -math.inf, math.inf

@@ -15,9 +15,12 @@ from causal_ppl.frames.covariates import Covariates, LevelEncoder, NumberEncoder
 from causal_ppl.frames.doses import Doses
 from causal_ppl.frames.features import Feature
 from causal_ppl.frames.fingerprints import Fingerprint
+from causal_ppl.frames.gaps import Gap
+from causal_ppl.frames.groupings import Grouping
 from causal_ppl.frames.schema import Roles, Schema
 from causal_ppl.inference.assignment.choice_model import ChoiceFit
 from causal_ppl.inference.assignment.dose_ranges import DoseRanges
+from causal_ppl.inference.assignment.exclusions import Exclusions
 from causal_ppl.inference.assignment.propensities import LoggingPolicy
 from causal_ppl.inference.assignment.region import Region
 from causal_ppl.inference.ensemble.mixture import Mixture, Refit
@@ -42,7 +45,7 @@ from causal_ppl.storage.saved_model import SavedModel
 MAX_FACTORS = 32  # in a rule; a damaged file could otherwise ask for a huge table
 
 _FIT = "schema models region fingerprint seed rows=row_count notes summaries"
-_FAMILY = "center scale spread ceiling"
+_FAMILY = "center scale spread ceiling intercepts"
 RECORDS: dict[str, tuple[type, str]] = {
     "model": (SavedModel, "estimator settings fit=fitted probes"),
     "effect_fit": (Fitted, _FIT),
@@ -50,13 +53,15 @@ RECORDS: dict[str, tuple[type, str]] = {
     "fingerprint": (Fingerprint, "bits chance total"),
     "estimates": (Estimates, "index estimate sd df bounds multiplicative=positive columns=extra"),
     # Reading a table
-    "schema": (Schema, "roles covariates actions"),
+    "schema": (Schema, "roles covariates actions groupings"),
     "roles": (
         Roles,
         "covariates outcomes treatment control dose candidate candidate_features weights cluster "
         "propensity candidate_propensity dose_propensity costs subject policy_covariates",
     ),
-    "covariates": (Covariates, "encoders left_out"),
+    "covariates": (Covariates, "encoders left_out gaps"),
+    "gap": (Gap, "left right slope kinds"),
+    "grouping": (Grouping, "source part zone common size hidden"),
     "number_encoder": (NumberEncoder, "source kind fill low high features"),
     "level_encoder": (LevelEncoder, "source flagged common has_rare has_missing features"),
     "feature": (Feature, "name source center scale kind negation"),
@@ -65,7 +70,11 @@ RECORDS: dict[str, tuple[type, str]] = {
     "doses": (Doses, "feature values lower upper nodes shares median"),
     # Predicting
     "models": (Models, "assignment=logging outcomes"),
-    "assignment": (LoggingPolicy, "treated_share arm option dose doses ranges uniform_dose"),
+    "assignment": (
+        LoggingPolicy,
+        "treated_share arm option dose doses ranges uniform_dose exclusions",
+    ),
+    "exclusions": (Exclusions, "never always score"),
     "choice_model": (ChoiceFit, "features shares params"),
     "dose_ranges": (DoseRanges, "column level low high"),
     "ensemble": (Mixture, "family fits weights members best chains refits variance_factor"),
@@ -118,6 +127,7 @@ PARTS: dict[str, type] = {
     "curve": models.Curve,
     "shifted_curve": models.ShiftedCurve,
     "rules": Rules,
+    "levels": models.Levels,
     "subset": models.Subset,
     "transform": models.Transform,
     "network": models.Network,

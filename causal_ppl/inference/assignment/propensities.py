@@ -1,5 +1,6 @@
 """The probability of each action in the log, known or learned. It owns clipping and support."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from causal_ppl.frames.doses import Doses
 from causal_ppl.frames.log import KnownPropensities, Log
 from causal_ppl.inference.assignment.choice_model import ChoiceFit, fit_choices
 from causal_ppl.inference.assignment.dose_ranges import DoseRanges
+from causal_ppl.inference.assignment.exclusions import Exclusions
 from causal_ppl.inference.assignment.weights import FLOOR, clipped
 from causal_ppl.inference.ensemble.learning import affine_and_rules
 from causal_ppl.inference.ensemble.mixture import Mixture
@@ -42,6 +44,9 @@ class LoggingPolicy:
     doses: Doses | None
     ranges: DoseRanges | None
     uniform_dose: bool = False
+    uniform_option: bool = False
+    exclusions: Exclusions | None = None
+    blend: Callable[[Log, Tensor], Tensor] | None = None  # with a user's model; never saved
 
     @property
     def has_control(self) -> bool:
@@ -70,7 +75,8 @@ class LoggingPolicy:
         """The log with its propensity as baseline columns for the outcome model."""
         if self.arm is None:
             return log
-        expected = self._expected(log) if expected is None else expected
+        # A level's own intercept would carry each fitted row's action into its outcome model.
+        expected = self._expected(log.without_levels()) if expected is None else expected
         columns = [expected]
         if self.has_control:
             share = expected.new_tensor(self.treated_share)
@@ -83,7 +89,20 @@ class LoggingPolicy:
             return log.known.treated
         if self.arm is None or not self.has_control:
             return torch.full_like(log.weight, self.treated_share)
-        return self._expected(log)
+        chance = self._expected(log)
+        chance = (self.blend(log, chance) if self.blend else chance).clamp(NEVER, 1 - NEVER)
+        if self.exclusions is None:
+            return chance
+        certain = self.exclusions.certain(log)
+        return chance.where(certain.isnan(), certain)
+
+    def had_a_chance(self, log: Log) -> Tensor:
+        """Whether each row could have been in either arm."""
+        if log.known.treated is not None:
+            return (log.known.treated > 0) & (log.known.treated < 1)
+        if self.exclusions is None:
+            return torch.ones_like(log.treated)
+        return self.exclusions.certain(log).isnan()
 
     def options(self, log: Log) -> Tensor:
         """Each option's probability given treatment; shape (rows, options)."""
@@ -104,7 +123,7 @@ class LoggingPolicy:
         chance = self.treated(log)
         chance = chance.where(treated, 1 - chance)
         if log.known.treated is not None:
-            return chance, chance
+            return chance, chance.where(chance > 0, 1.0)
         share = chance.new_tensor(self.treated_share)
         return chance, clipped(chance, share.where(treated, 1 - share))
 
@@ -119,7 +138,7 @@ class LoggingPolicy:
             safe = clipped(raw, self.option.shares.to(raw)[place])
         if (known := log.known.option) is not None:
             raw, safe = (known.where(option == log.option, chance) for chance in (raw, safe))
-        return raw.where(option > 0, 1.0), safe.where(option > 0, 1.0)
+        return raw.where(option > 0, 1.0), safe.where((option > 0) & (safe > 0), 1.0)
 
     def probability(self, log: Log, option: Tensor) -> Probabilities:
         """Of each row's option, the control included."""
@@ -142,6 +161,15 @@ class LoggingPolicy:
         is_logged = place == self.doses.bin_of(log.dose)
         return known.where(is_logged, raw), known.where(is_logged, safe)
 
+    def evenness(self, log: Log) -> Tensor:
+        """Weights under which each row's option and dose are as if drawn without regard to it."""
+        weight = 1 / self.probability(log, log.option)[1]
+        weight = weight.where(~log.treated, weight / int((self.option.shares > NEVER).sum()))
+        if self.doses is None:
+            return weight
+        shares = self.doses.shares.to(weight)[self.doses.bin_of(log.dose)]
+        return weight * (shares / self.dose_probability(log, log.dose)[1]).where(log.treated, 1.0)
+
     def assuming_uniform(self, log: Log, options: bool, doses: bool) -> "LoggingPolicy":
         """This policy for a log whose candidates, or doses, were drawn with equal chances."""
         policy = self
@@ -151,7 +179,8 @@ class LoggingPolicy:
             sparse = counts.sum() <= SURELY_LOGGED * counts.count_nonzero()
             offered = (counts > 0) | (sparse & (self.option.shares.cpu() > NEVER))
             shares = offered.double() / offered.sum() + NEVER / 1_000
-            policy = replace(policy, option=ChoiceFit(self.option.features, shares))
+            even = ChoiceFit(self.option.features, shares)
+            policy = replace(policy, option=even, uniform_option=True)
         if doses:
             assert self.doses is not None
             even = ChoiceFit(DosePropensity.describe(self.doses.points), self.doses.uniform_shares)
@@ -199,8 +228,12 @@ def fit_logging_policy(
     rng: np.random.Generator,
     uniform_option: bool = False,
     uniform_dose: bool = False,
+    like: LoggingPolicy | None = None,
 ) -> tuple[LoggingPolicy, Log]:
-    """Learn the logging policy. Also returns the log with its out-of-fold propensity columns."""
+    """Learn the logging policy. Also returns the log with its out-of-fold propensity columns.
+
+    It keeps the exclusions of the policy that it is `like`, so that both leave out the same rows.
+    """
     share = (
         float((log.weight * log.treated).sum() / log.weight.sum()) if not log.treated.all() else 1.0
     )
@@ -214,6 +247,10 @@ def fit_logging_policy(
     unlogged = log.options.new_zeros(len(log.options) - 1)
     policy = LoggingPolicy(share, arm, ChoiceFit(log.options[1:, 2:], unlogged), None, doses, None)
     policy = policy.assuming_uniform(log, options=True, doses=uniform_dose)
+    exclusions = like.exclusions if like else None
+    if like is None and arm is not None and share < 1:
+        exclusions = Exclusions.learn(log, arm)
+    policy = replace(policy, uniform_option=uniform_option, exclusions=exclusions)
     treated = log[log.treated.nonzero()[:CHOICE_ROWS, 0]] if len(unlogged) > 1 or doses else log
     if len(unlogged) > 1 and not uniform_option:
         chosen, features = treated.option - 1, policy.option.features
@@ -227,6 +264,12 @@ def fit_logging_policy(
         chosen, features = doses.bin_of(treated.dose), DosePropensity.describe(doses.points)
         policy = replace(policy, dose=fit_choices(x, chosen, treated.weight, features, rng))
     return policy, policy.with_features(log, expected)
+
+
+def fit_arms(log: Log, rng: np.random.Generator) -> LoggingPolicy:
+    """Only who is treated at all, and any exclusions."""
+    two_arms = replace(log.given(log.treated.long()), options=log.options[:2])
+    return fit_logging_policy(two_arms, None, rng)[0]
 
 
 def _fit_assignment(
@@ -250,7 +293,8 @@ def _fit_assignment(
     expected = torch.empty_like(target)
     for rows, own_gradient, own_curvature in parts:
         mean = fit.mean + torch.linalg.solve(curvature - own_curvature, gradient - own_gradient)
-        expected[rows] = replace(mixture, fits=(replace(fit, mean=mean),)).predict(blind[rows])
+        refit = replace(mixture, fits=(replace(fit, mean=mean),))
+        expected[rows] = refit.predict(blind[rows].without_levels())
     return replace(mixture, members=()), expected
 
 

@@ -1,8 +1,10 @@
 """From a log and one outcome to a `Mixture`: search, judge the noise, and average."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from scipy import optimize
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -16,6 +18,8 @@ from causal_ppl.inference.ensemble.pooling import member_program
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit, Start, fit_program
 from causal_ppl.inference.search.expansion import MARGIN, Hole, Node, Tree, opening
+from causal_ppl.inference.search.level_fitting import with_levels, with_needed_levels
+from causal_ppl.inference.search.level_screening import Term
 from causal_ppl.inference.search.outliers import winsorised
 from causal_ppl.inference.search.pruning import pruned
 from causal_ppl.inference.search.rule_proposals import Proposer
@@ -106,17 +110,21 @@ def synthesise(
     everything = Likelihood.of(log, y, family)
     scorer = prepare(everything.sample(SECOND_ROWS), recipe, parents, rng)
     if recipe.program is not None:
-        root = recipe.program
-        program = fixed_program(root, scorer.setting) if isinstance(root, str) else Program(root)
-        fit = scorer.rules.scored(fit_program(program, everything, rng, steps=100))
-        return with_ceilings(single(fit, family), scorer.rules.likelihood)
+        fit = scorer.rules.scored(_fixed(recipe.program, scorer, everything, rng))
+        return _finished(single(fit, family), scorer.rules.likelihood)
+
+    def search(scorer: Scorer) -> list[Fit]:
+        return _searched(scorer, everything, recipe, parents, rng, bar)
 
     if like is not None:
-        found = _continued(_leading_programs(like), scorer, everything, bar)
+        programs, leader = _leading_programs(like), like.fits[0]
+        if terms := Term.all_in(leader.program, log):
+            scorer = _with_tables(scorer, with_levels(leader, terms, everything, rng))
+        found = _continued(programs, scorer, everything, bar)
     else:
-        found = _searched(scorer, everything, recipe, parents, rng, bar)
+        found, scorer = _with_levels(search, scorer, everything, rng, bar)
         sample = scorer.rules.likelihood
-        if is_main and (linked := _saturating(found[0], sample, y, recipe, parents, rng)):
+        if is_main and (linked := _saturating(found[0], scorer, y, recipe, parents, rng)):
             return synthesise(log, y, linked, recipe, rng, parents=parents, is_main=True, bar=bar)
         if is_main and (judged := _with_own_noise(found[0], sample, rng)):
             family = judged
@@ -124,36 +132,108 @@ def synthesise(
             found[0] = fit_program(found[0].program, sample, rng, found[0].start, BRIEF_STEPS)
         sample = winsorised(sample, found[0]) or sample
         if sample is not scorer.rules.likelihood:
-            scorer = prepare(sample, recipe, parents, rng)
-            found = _searched(scorer, everything, recipe, parents, rng, bar)
+            scorer = _with_tables(prepare(sample, recipe, parents, rng), found[0])
+            found = search(scorer)
     mixture = average(found, scorer, everything, rng, MOST_BASE_MODELS if is_main else 1)
     if is_main:
         best = pruned(found[0], scorer.rules, rng) if recipe.grammar.has("terms") else found[0]
         best = fit_program(best.program, everything, rng, best.start, steps=2)
         mixture = replace(mixture, best=scorer.rules.scored(best))
-    return with_ceilings(mixture, scorer.rules.likelihood)
+    return _finished(mixture, scorer.rules.likelihood)
+
+
+def _finished(mixture: Mixture, likelihood: Likelihood) -> Mixture:
+    """Bound the exponentials and, under a link, average over the clusters' intercepts.
+
+    Those need not be Normal, so their mean is set to reproduce the mean outcome.
+    """
+    mixture, log = with_ceilings(mixture, likelihood), likelihood.log
+    family, fit = mixture.family, mixture.fits[0]
+    if log.cluster is None or not family.link:
+        return mixture
+    value = jacobians.values(fit.program, fit.mean, likelihood)
+    sd = 0.0 if family.link == "log" else fit.noise.cluster_variance**0.5  # there, a mere factor
+
+    def excess(shift: float) -> float:
+        means = replace(family, intercepts=(shift, sd)).average(value)
+        return abs(float(log.weight @ (means - family.decode(likelihood.y))))
+
+    shift = float(optimize.minimize_scalar(excess, bounds=(-8, 8)).x)
+    ceiling = family.ceiling + shift * (family.link == "log")
+    return replace(mixture, family=replace(family, intercepts=(shift, sd), ceiling=ceiling))
 
 
 def affine_and_rules(log: Log, y: Tensor, family: Family, rng: np.random.Generator) -> Fit:
-    """The opening program alone, for a quantity that no action changes."""
+    """The opening program alone, with any levels, for a quantity that no action changes."""
     blind = replace(log.given(0), cluster=None, options=log.options[:1, :2], propensity=None)
     everything = Likelihood.of(blind, y, family)
     scorer = prepare(everything.sample(SECOND_ROWS), Recipe(max_depth=3), (), rng)
-    fit = Tree((), everything).best_fits([opening(scorer)])[0]
+
+    def search(scorer: Scorer) -> list[Fit]:
+        return Tree((), everything).best_fits([opening(scorer)])
+
+    fit = _with_levels(search, scorer, everything, rng, None)[0][0]
     if everything is scorer.rules.likelihood:
         return fit
     return fit_program(fit.program, everything, rng, fit.start, steps=2)
 
 
+def _fixed(
+    root: Primitive | str, scorer: Scorer, everything: Likelihood, rng: np.random.Generator
+) -> Fit:
+    """A user's own program as it is, or a named one with the levels that it needs."""
+    if isinstance(root, Primitive):
+        return fit_program(Program(root), everything, rng, steps=100)
+    fit = fit_program(fixed_program(root, scorer.setting), everything, rng, steps=100)
+    return with_needed_levels(fit, scorer.rules.likelihood, everything, rng, first=True)
+
+
+def _with_levels(
+    search: Callable[[Scorer], list[Fit]],
+    scorer: Scorer,
+    everything: Likelihood,
+    rng: np.random.Generator,
+    bar: tqdm | None,
+) -> tuple[list[Fit], Scorer]:
+    """Search programs that share the tables of levels which the rows call for.
+
+    Labels are tried first. Codes, cells and effects by level wait for the best program's
+    residuals, since a rule or a curve says the same more briefly where it can.
+    """
+    sample, groupings = scorer.rules.likelihood, everything.log.groupings
+    if not groupings or not scorer.grammar.has("levels"):
+        return search(scorer), scorer
+    plain = opening(scorer).fit
+    scorer = _with_tables(scorer, with_needed_levels(plain, sample, everything, rng, first=True))
+    found = search(scorer)
+    fit = with_needed_levels(found[0], sample, everything, rng, first=False)
+    terms = Term.all_in(fit.program, sample.log)
+    if fit is not found[0]:
+        # From the plain fit, or the tables would lack what rules had taken in their stead.
+        scorer = _with_tables(scorer, with_levels(plain, terms, everything, rng))
+        found = search(scorer)
+    if not terms:
+        return found, scorer
+    scorer = _with_tables(scorer, with_levels(found[0], terms, everything, rng))
+    likely = [fit for fit in found[:MOST_BASE_MODELS] if fit.score < found[0].score + MARGIN]
+    programs = [(fit.program, fit.start) for fit in likely]
+    return _continued(programs, scorer, everything, bar, widen=False), scorer
+
+
+def _with_tables(scorer: Scorer, fit: Fit) -> Scorer:
+    return replace(scorer, setting=replace(scorer.setting, tables=tuple(fit.program.tables)))
+
+
 def _saturating(
     best: Fit,
-    sample: Likelihood,
+    scorer: Scorer,
     y: Tensor,
     recipe: Recipe,
     parents: tuple[int, ...],
     rng: np.random.Generator,
 ) -> Saturating | None:
     """A saturating link, if the opening program under it beats the best program without."""
+    sample = scorer.rules.likelihood
     plain = sample.family
     is_bounded = y.max() - y.min() < BOUNDED_RANGE * y.std()
     if not (plain.is_quadratic and is_bounded and recipe.grammar.has("saturation")):
@@ -182,7 +262,7 @@ def _spread(fit: Fit, likelihood: Likelihood, rng: np.random.Generator) -> Sprea
         jacobians.values(fit.program, fit.mean, likelihood), fit.noise
     )
     size = (score / (information * likelihood.log.weight).sqrt()).abs()
-    model = affine_and_rules(likelihood.log, size, Amount.of(size), rng)
+    model = affine_and_rules(replace(likelihood.log, groupings=()), size, Amount.of(size), rng)
     log_scale = Spread(model.program, model.mean).log_scale(likelihood.inputs)
     usual = float((2 * log_scale).exp().mean())
     # For Normal noise, the expected gain per row over equal noise.
@@ -221,14 +301,20 @@ def _searched(
 
 
 def _continued(
-    programs: list[tuple[Program, Start]], scorer: Scorer, everything: Likelihood, bar: tqdm | None
+    programs: list[tuple[Program, Start]],
+    scorer: Scorer,
+    everything: Likelihood,
+    bar: tqdm | None,
+    widen: bool = True,
 ) -> list[Fit]:
     """Go on with A* from programs that were found on other rows. The simplest is the reference."""
+    if tables := scorer.setting.tables:
+        programs = [(program.with_tables(tables), start) for program, start in programs]
     first, *others = sorted(programs, key=lambda pair: not pair[0].is_linear)
     roots = [Node(scorer.train(*first, steps=15), scorer)]
     scorer = replace(scorer, reference=roots[0].fit)
     roots += [Node(scorer.charged(scorer.train(*other, steps=15)), scorer) for other in others]
-    return Tree(_wide(scorer, everything), everything, bar).best_fits(roots)
+    return Tree(_wide(scorer, everything) * widen, everything, bar).best_fits(roots)
 
 
 def _wide(scorer: Scorer, everything: Likelihood) -> tuple[Hole, ...]:

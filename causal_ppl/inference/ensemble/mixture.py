@@ -77,7 +77,7 @@ class Mixture:
         total = inputs.x.new_zeros(())
         for part in self.components:
             value = part.program.compute(part.program.unpack(part.mean.to(inputs.x)), inputs)
-            total = total + part.weight * family.mean(value)
+            total = total + part.weight * family.average(value)
         return total
 
     def predict(self, log: Log) -> Tensor:
@@ -143,20 +143,29 @@ class Mixture:
         # A network's flat directions are flat only at the point where they were found.
         anchor = (fit.mean if fit.anchor is None else fit.anchor)[index].to(sides[0].x)
         derivatives = [jacobians.jacobian(program, anchor, inputs) for inputs in sides]
-        slopes = [self.family.scale] * len(sides)
-        if self.family.link:
-            slopes = [self.family.slope(value) for value in self._values(fit, sides)]  # type: ignore[misc]
+        slopes = self._slopes(fit, sides)
         difference = _difference([d.mul_(s) for d, s in zip(derivatives, slopes, strict=True)])
         return difference, fit.covariance[index][:, index].to(difference)
 
     def _variance(self, fit: Fit, sides: list[Inputs]) -> Tensor:
         derivatives, covariance = self.sensitivities(fit, sides)
-        return (covariance @ derivatives).mul_(derivatives).sum(0).clamp(min=0)
+        variance = (covariance @ derivatives).mul_(derivatives).sum(0).clamp(min=0)
+        for addend, table in fit.program.tables.items():
+            gates = [side.action[:, 0] if addend.reads_action else 1 for side in sides]
+            loadings = [s * g for s, g in zip(self._slopes(fit, sides), gates, strict=True)]
+            variance += _difference(loadings) ** 2 * table.variance(sides[0])
+        return variance
+
+    def _slopes(self, fit: Fit, sides: list[Inputs]) -> list[Tensor]:
+        """The derivative of each side's mean in the program's value."""
+        if self.family.link:
+            return [self.family.average(v, self.family.slope) for v in self._values(fit, sides)]
+        return [inputs.x.new_tensor(self.family.scale) for inputs in sides]
 
     def _in_units(self, values: list[Tensor]) -> Tensor:
         if len(values) == 2 and not self.family.link:
             return self.family.scale * _difference(values)
-        return _difference([self.family.mean(value) for value in values])
+        return _difference([self.family.average(value) for value in values])
 
     def _under_draws(self, program: Program, draws: Tensor, sides: list[Inputs]) -> Tensor:
         """The mean, or contrast, under each parameter vector; shaped (draws, rows)."""

@@ -14,6 +14,8 @@ from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.estimation.scores import Estimand
 from causal_ppl.runtime import warn
 
+MOSTLY_MODEL = 0.5  # of an average that no logged row corrects, above which it has no interval
+
 
 @dataclass(frozen=True)
 class Groups:
@@ -46,7 +48,7 @@ def average_effects(
 ) -> Estimates:
     """The contrast of each constant plan with the baseline's, in each group."""
     log, reference = nuisance.log, baseline.score(nuisance)
-    estimates, sizes = [], []
+    estimates, sizes, doses = [], [], nuisance.models[0].logging.doses
     for estimand in estimands:
         tilt, population = target_tilt(nuisance, int(estimand.option), target)
         sides = [score.tilted(tilt, population) for score in (estimand.score(nuisance), reference)]
@@ -60,8 +62,16 @@ def average_effects(
                     "arm or dose, or no events at all, so an effect has no interval. Merge small "
                     "groups, or add rows."
                 )
-            estimates.append(_ratio(means) if ratio else means[0] - means[1])
-            sizes.append(int((inside & (population != 0)).sum()))
+            estimate = _ratio(means) if ratio else means[0] - means[1]
+            unseen = max(s.corrections[0].model_only(log.weight * inside * tilt) for s in sides)
+            if unseen > MOSTLY_MODEL and not doses:
+                warn(
+                    f"{unseen:.0%} of an average is for subjects who almost never got one of the "
+                    "arms, so it has no interval. See overlap(), or use target='overlap'."
+                )
+                estimate = estimate.unbounded()
+            estimates.append(estimate)
+            sizes.append(int((inside & (population != 0) & (log.weight > 0)).sum()))
     if groups:
         index = pd.MultiIndex.from_product([index, groups.labels])
     return replace(Estimates.of(estimates, index), positive=ratio, extra={"n": np.array(sizes)})

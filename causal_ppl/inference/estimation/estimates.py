@@ -30,7 +30,8 @@ class Estimate:
     """A number, and how far leaving out each independent unit (a cluster or a row) moves it.
 
     `unseen_error` is the part of its standard error that the rows cannot show: extrapolation by
-    the outcome model, and events too rare to have occurred.
+    the outcome model, and events too rare to have occurred. `imbalance` holds independent signed
+    parts of its bias, which cancel between estimates that share them.
     """
 
     value: float
@@ -38,6 +39,7 @@ class Estimate:
     unseen_error: float = 0.0
     effective_units: float = np.inf
     bounds: Bounds = NO_BOUNDS
+    imbalance: Tensor | float = 0.0
 
     @classmethod
     def of(
@@ -72,6 +74,7 @@ class Estimate:
             sum(abs(weight) * part.unseen_error for weight, part in pairs),
             min((part.effective_units for _, part in pairs), default=np.inf),
             bounds_of_sum(weights, [part.bounds for part in parts]),
+            sum((weight * part.imbalance for weight, part in pairs), 0.0),
         )
 
     @classmethod
@@ -101,7 +104,7 @@ class Estimate:
         units = max(int((size > 1e-9 * size.max()).sum()), 2)
         squares = size.square() * (units - 1) / units
         seen = float(squares.sum())
-        variance = seen + self.unseen_error**2
+        variance = seen + self.unseen_error**2 + float(torch.as_tensor(self.imbalance).norm()) ** 2
         unevenness = 0.0
         if 0 < variance < np.inf:
             unevenness = float((squares / variance).square().sum()) - (seen / variance) ** 2 / units
@@ -153,6 +156,13 @@ class Estimates:
         lower, upper = self._shifted(-margin), self._shifted(margin)
         columns = {"estimate": self.estimate, "sd": self.sd, "lower": lower, "upper": upper}
         return pd.DataFrame(columns | self.extra, index=self.index)
+
+    @property
+    def p_value(self) -> np.ndarray:
+        """Two-sided, against zero."""
+        with np.errstate(all="ignore"):
+            size = np.nan_to_num(np.abs(self.estimate) / self.sd)
+        return 2 * (special.ndtr(-size) if self.df is None else special.stdtr(self.df, -size))
 
     def _shifted(self, error: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):

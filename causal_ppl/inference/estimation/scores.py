@@ -26,11 +26,15 @@ class Correction:
     weight: Tensor
     residual: Tensor  # (rows, outcomes)
     supported_fraction: Tensor  # the mean of the unsigned weight given x; below 1 where clipped
-    extrapolation_error: Tensor  # (rows, outcomes): the model's error that clipping leaves
+    extrapolation_error: Tensor  # (rows, outcomes): the model's error that weights leave
+    is_evidence: Tensor  # whether each row got the action, or one like it
+    imbalance: Tensor | float = 0.0  # (features, outcomes): the signed parts of a further bias
+    exposure: Tensor | float = 1.0  # how much of that bias is each row's
 
     def scaled(self, factor: Tensor) -> "Correction":
         error = self.extrapolation_error * factor.abs()[:, None]
-        return replace(self, weight=self.weight * factor, extrapolation_error=error)
+        weight, exposure = self.weight * factor, self.exposure * factor
+        return replace(self, weight=weight, extrapolation_error=error, exposure=exposure)
 
     def model_only(self, weight: Tensor) -> float:
         """The share of these rows' weight that no logged action corrects."""
@@ -62,7 +66,7 @@ class Score:
         return torch.stack([part.weight for part in self.corrections]).sum(0)
 
     def __sub__(self, other: "Score") -> "Score":
-        negated = (replace(part, weight=-part.weight) for part in other.corrections)
+        negated = (part.scaled(-torch.ones_like(part.weight)) for part in other.corrections)
         pairs = zip(self.bounds, other.bounds, strict=True)
         return Score(
             self.nuisance,
@@ -92,17 +96,22 @@ class Score:
         estimate = Estimate.mean(scores, weight, cluster, self.population)
         share = weight / (weight * self.population).sum()
         used = {k: abs(c) for k, c in enumerate(coefficients[: self.nuisance.log.y.shape[1]]) if c}
-        errors = [estimate.unseen_error]
+        errors, imbalance = [estimate.unseen_error], estimate.imbalance
+        outcomes = values.new_tensor(coefficients[: self.nuisance.log.y.shape[1]])
         for part in self.corrections if used else ():
             unseen = torch.hypot(
                 share @ part.extrapolation_error,
                 self.nuisance.rare_events.error(share * part.weight),
             ).tolist()
             errors.append(sum(size * unseen[k] for k, size in used.items()))
-            if (weight * self.population).any() and not _spans_units(weight * part.weight, cluster):
+            if isinstance(part.imbalance, Tensor):
+                imbalance = imbalance + (share * part.exposure).sum() * part.imbalance * outcomes
+            evidence = weight * part.weight * part.is_evidence
+            if (weight * self.population).any() and not _spans_units(evidence, cluster):
                 errors.append(np.inf)
         bounds = bounds_of_sum(coefficients, self.bounds)
-        return replace(estimate, unseen_error=float(np.hypot.reduce(errors)), bounds=bounds)
+        unseen_error = float(np.hypot.reduce(errors))
+        return replace(estimate, unseen_error=unseen_error, bounds=bounds, imbalance=imbalance)
 
 
 def _spans_units(weight: Tensor, cluster: Tensor | None) -> bool:

@@ -93,6 +93,7 @@ def fit_program(
     fresh = any(site.prior.jitter and site.node not in start.mean for site in program.sites)
     untuned = UNTUNED_STEPS if fresh else 0
     linear = program.is_linear
+    absorbed = len(likelihood) * sum(t.settings["leverage"] for t in program.tables.values())
     damping = 0.0 if linear else 30.0 if fresh else 1.0
     value = jacobians.values(program, mean, likelihood)
     # With more rows, the gaps that decide between programs are wider too.
@@ -131,7 +132,7 @@ def fit_program(
             break
         if tune:
             resolved = (1 - precision * covariance.diagonal()).clamp(1e-6, 1)
-            noise = likelihood.fit_noise(value, noise, float(resolved.sum()))
+            noise = likelihood.fit_noise(value, noise, float(resolved.sum()) + absorbed)
             if step >= untuned:
                 precision = _tuned(program, mean, precision, resolved)
     return Fit(program, mean, covariance, precision, noise, loss, training_loss, anchor=anchor)

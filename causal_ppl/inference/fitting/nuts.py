@@ -62,9 +62,8 @@ def warn_if_unmixed(chains: Chains) -> None:
 
 def _chain(fit: Fit, likelihood: Likelihood, seed: int) -> dict[str, Tensor]:
     root = torch.linalg.cholesky(fit.covariance)
-    design = (
-        jacobian(fit.program, fit.mean, likelihood.log.inputs()) if fit.program.is_linear else None
-    )
+    is_product = fit.program.is_linear and not fit.program.tables
+    design = jacobian(fit.program, fit.mean, likelihood.log.inputs()) if is_product else None
 
     def potential(point: dict[str, Tensor]) -> Tensor:
         flat = fit.mean + root @ point["white"]

@@ -72,6 +72,7 @@ class PolicyLearner:
         )
         experience = experience_of(decision, action_set, models, rows, self.columns)
         decision = train_policy(decision, experience, action_set, self.restarts, rng, bar)
+        models = self.learner.with_users(models, log, seed)
         return TrainedPolicy(models, decision, action_set, constants, self.columns)
 
     def _projected(self, models: Models, log: Log, rng: np.random.Generator) -> Models:
@@ -86,7 +87,8 @@ class PolicyLearner:
         if models.logging.has_control:
             untreated = models.predict(swapped.given(0))
             y = y - untreated + untreated.mean(0)
-        learner = replace(self.learner, families=tuple(Family.of(column) for column in y.T))
+        families = tuple(Family.of(column) for column in y.T)
+        learner = replace(self.learner, families=families, whole=None)
         seen = learner.logging(acting_view(log, self.columns), rng)[0]
         imagined = seen.with_features(
             replace(acting_view(swapped, self.columns), y=y, cluster=None)

@@ -63,7 +63,7 @@ class Recipients(PerRow):
     @classmethod
     def of(cls, subjects: Log) -> "Recipients":
         assert subjects.charges is not None
-        profile = hashed((*subjects.x.T, *subjects.charges.T), len(subjects)).view(np.int64)
+        profile = hashed((*subjects.profile, *subjects.charges.T), len(subjects)).view(np.int64)
         hashes = torch.from_numpy(profile).to(subjects.option)
         return cls(
             subjects.weight,

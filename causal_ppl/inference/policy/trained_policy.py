@@ -41,7 +41,7 @@ class TrainedPolicy:
 
 def acting_view(log: Log, columns: tuple[int, ...] | None) -> Log:
     x = log.x if columns is None else log.x[:, list(columns)]
-    return replace(log, x=x, propensity=None, known=KnownPropensities())
+    return replace(log.with_public_levels(), x=x, propensity=None, known=KnownPropensities())
 
 
 def training_rows(log: Log, action_set: ActionSet, rng: np.random.Generator) -> Log:

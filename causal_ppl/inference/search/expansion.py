@@ -135,7 +135,11 @@ class Tree:
         parts = fit.program.base_model.addends
         if any(isinstance(p, IfThenElse | Network) for p in parts):  # the baseline would go too
             return
-        kept = [part for part in parts if not part.reads_action or isinstance(part, Linear)]
+        kept = [
+            part
+            for part in parts
+            if not part.reads_action or isinstance(part, Linear) or part in fit.program.tables
+        ]
         few = column_selection.modifiers(fit, scorer.rules)
         for shape in scorer.grammar.shapes(scorer.setting, few):
             base_model = Program(Add(*kept, shape))

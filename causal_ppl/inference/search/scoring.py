@@ -16,6 +16,7 @@ from causal_ppl.inference.search.rule_search import (
     with_rules,
 )
 from causal_ppl.models.grammar import Grammar, Setting
+from causal_ppl.models.levels import Levels
 from causal_ppl.models.operators import Add
 from causal_ppl.models.program import Program
 from causal_ppl.models.rules import is_effect
@@ -127,6 +128,10 @@ def shape_of(program: Program) -> tuple:
     """What two programs have in common when they differ only in the identity of their nodes."""
     place = {node: position for position, node in enumerate(program.nodes)}
     return tuple(
-        (node.key, repr(node.settings), tuple(place[operand] for operand in node.operands))
+        (
+            node.key,
+            node.settings["name"] if isinstance(node, Levels) else repr(node.settings),
+            tuple(place[operand] for operand in node.operands),
+        )
         for node in program.nodes
     )

@@ -28,6 +28,7 @@ def widened(fit: Fit, scorer: Scorer, everything: Likelihood) -> Fit | None:
     acting = Positions((*own, *(column for column in setting.action if column != TREATED)))
     start = Towers.at_random((own, acting), setting.has_control, fit.mean, rng)
     linear = Program(Add(*(p for p in fit.program.base_model.addends if isinstance(p, Linear))))
+    linear = linear.with_tables(fit.program.tables)
     bare = fit_program(linear, sample, rng, fit.start, BRIEF_STEPS, False)
     steps = int(np.clip(EPOCHS * len(everything) / BATCH, TRIAL_STEPS, MAX_STEPS))
     trials = []

@@ -1,0 +1,139 @@
+"""Sets of rows that share a level: of a category, a code, a part of a date, or a cluster."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow
+import torch
+from torch import Tensor
+
+from causal_ppl.frames import columns, limits
+from causal_ppl.frames.anonymity import MIN_GROUP
+from causal_ppl.frames.features import quoted
+
+CALENDAR = ("weekday", "hour", "month")
+FEWEST_CODES = 5  # rules can tell fewer values of a number apart
+MOST_DISTINCT = 0.7  # of the rows; a number with more values than this hardly repeats
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """Codes rows from 1 by their level, the common levels first. 0 is a level that is not known.
+
+    `part` is "label", "number", "cluster", "day" or one of `CALENDAR`.
+    """
+
+    source: Hashable
+    part: str
+    zone: str | None  # the time zone of a date column, as it was at fit
+    common: tuple[Any, ...]
+    size: int  # how many codes there are
+    hidden: bool  # from decisions and per-row effects, whose rows need not have the column
+    # Rare levels are not saved, since they may identify a subject.
+    rare: tuple[Any, ...] = field(default=(), repr=False)
+
+    @classmethod
+    def learn(cls, column: pd.Series, part: str, hidden: bool) -> "Grouping":
+        zone = _zone(column) if part in (*CALENDAR, "day") else None
+        codes, keys = _keys(column, part, zone)
+        counts = np.bincount(codes[codes >= 0], minlength=len(keys))
+        is_common = (counts >= MIN_GROUP) & (part != "cluster")
+        common, rare = (tuple(sorted(keys[side].tolist())) for side in (is_common, ~is_common))
+        return cls(column.name, part, zone, common, len(keys) + 1, hidden, rare)
+
+    @property
+    def name(self) -> str:
+        is_derived = self.part in (*CALENDAR, "day")
+        return f"{self.part}({quoted(self.source)})" if is_derived else quoted(self.source)
+
+    @property
+    def is_declared(self) -> bool:
+        """Whether its values are known to be labels, where a number or a day only may be."""
+        return self.part in ("label", *CALENDAR)
+
+    @cached_property
+    def _levels(self) -> pd.Index:
+        return pd.Index([*self.common, *self.rare])
+
+    def encode(self, column: pd.Series) -> np.ndarray:
+        codes, keys = _keys(column, self.part, self.zone)
+        return np.append(self._levels.get_indexer(keys) + 1, 0)[codes]
+
+
+def learn_groupings(
+    frame: pd.DataFrame, names: Sequence[Hashable], read: Sequence[Hashable], cluster: Hashable
+) -> tuple[Grouping, ...]:
+    """Every way in which these covariates may group rows. Decisions may `read` only some."""
+    found = [
+        Grouping.learn(frame[name], part, hidden=name not in read)
+        for name in names
+        for part in _parts(frame[name])
+    ]
+    if cluster is not None:
+        found.append(Grouping.learn(frame[cluster], "cluster", hidden=True))
+    return tuple(grouping for grouping in found if 2 < grouping.size <= limits.MAX_LEVELS + 2)
+
+
+def read_levels(frame: pd.DataFrame, groupings: Sequence[Grouping], logged: bool) -> Tensor:
+    """Each row's codes. Rows that are not `logged` get those that a saved model would give."""
+    codes = np.zeros((len(frame), len(groupings)), dtype=np.int32)
+    for place, grouping in enumerate(groupings):
+        if logged or not grouping.hidden:
+            codes[:, place] = grouping.encode(frame[grouping.source])
+    levels = torch.from_numpy(codes)
+    return levels if logged else public(levels, groupings)
+
+
+def public(levels: Tensor, groupings: Sequence[Grouping]) -> Tensor:
+    """The codes with rare levels and hidden groupings made unknown."""
+    last = levels.new_tensor([0 if g.hidden else len(g.common) for g in groupings])
+    return levels * (levels <= last)
+
+
+def _parts(column: pd.Series) -> Iterator[str]:
+    kind = columns.kind_of(column)
+    if kind == "label":
+        yield "label"
+    elif kind == "date":
+        yield from CALENDAR
+        if _repeats(np.floor(columns.read_numbers(column, kind))):
+            yield "day"
+    elif kind == "number":
+        values = columns.read_numbers(column)
+        is_whole = all((np.nan_to_num(part) % 1 == 0).all() for part in (values[:100], values))
+        if is_whole and _repeats(values):
+            yield "number"
+
+
+def _repeats(values: np.ndarray) -> bool:
+    most = min(MOST_DISTINCT * len(values), limits.MAX_LEVELS)
+    return FEWEST_CODES <= len(pd.unique(values)) <= most
+
+
+def _zone(column: pd.Series) -> str | None:
+    first = column.iloc[int(column.notna().to_numpy(bool).argmax())]
+    zone = getattr(first, "tzinfo", None)
+    return None if zone is None else pyarrow.lib.tzinfo_to_string(zone)
+
+
+def _keys(column: pd.Series, part: str, zone: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """A code per row, and the key of each code. A missing label is a level, and others are -1."""
+    if part in ("label", "cluster"):
+        codes, labels = columns.merged(*columns.distinct(column))
+        keys = [*labels, ""] if (codes < 0).any() else [*labels]
+        return codes % len(keys) if keys else codes, np.array(keys, dtype=object)
+    if part == "number":
+        return pd.factorize(columns.read_numbers(column))
+    # Rounded to seconds, or midnight could fall a rounding error short of its day.
+    codes, seconds = pd.factorize(np.round(columns.read_numbers(column, "date") * 86_400))
+    moments = pd.DatetimeIndex(seconds.astype("datetime64[s]"), tz="UTC").tz_convert(zone)
+    if part == "day":
+        values = moments.tz_localize(None).to_numpy().astype("datetime64[D]").astype(np.int64)
+    else:
+        values = getattr(moments, part).to_numpy(np.int64)
+    merged, keys = pd.factorize(values)
+    return np.append(merged, -1)[codes], keys

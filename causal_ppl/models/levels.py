@@ -1,0 +1,52 @@
+"""Hierarchical intercepts: a value for each level of a grouping, or each cell of several."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from causal_ppl.frames.log import Inputs
+from causal_ppl.models.expressions import Sum, number
+from causal_ppl.models.primitive import Graph, Primitive, Readable, View
+from causal_ppl.models.priors import Params
+
+
+def cell_of(codes: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+    """One code for each combination. It is 0, for unknown, if any part is."""
+    cell = codes[0].long()
+    for code, size in zip(codes[1:], sizes[1:], strict=True):
+        cell = (cell * size + code.long()) * ((cell > 0) & (code > 0))
+    return cell
+
+
+class Levels(Readable):
+    """A table of intercepts with Normal posteriors, which are fitted before the other weights.
+
+    Args:
+        name: What the levels are of.
+        places: Where each grouping's codes are, counted from the end of `inputs.x`.
+        sizes: How many codes each has.
+        mean: Each cell's posterior mean; zero for one that was not seen.
+        variance: Its posterior variance; the prior's for one that was not seen.
+        spread: The standard deviation of the means over the fitted rows.
+        leverage: The degrees of freedom that the table used, for each fitted row.
+    """
+
+    cost = 0.0
+
+    def _looked_up(self, table: str, inputs: Inputs) -> Tensor:
+        codes = [inputs.x[..., place] for place in self.settings["places"]]
+        return self.settings[table].to(inputs.x)[cell_of(codes, self.settings["sizes"])]
+
+    def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
+        return self._looked_up("mean", inputs)
+
+    def variance(self, inputs: Inputs) -> Tensor:
+        return self._looked_up("variance", inputs)
+
+    def parts(self, view: View, scale: float) -> Sum:
+        spread = number(abs(scale) * self.settings["spread"])
+        return Sum.of(f"(a value for each {self.settings['name']}, with sd {spread})")
+
+
+def levels_in(node: Primitive) -> list[Levels]:
+    return [part for part in Graph(node).nodes if isinstance(part, Levels)]
