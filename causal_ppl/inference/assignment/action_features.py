@@ -9,8 +9,9 @@ import torch
 from causal_ppl.frames.doses import Doses
 from causal_ppl.frames.log import Log
 
-WAVES, FEW_WAVES = 24, 12
-LENGTH = 0.5  # the length scale of the model's error, in `dose_places`
+# How many waves, and the length scale of the model's error in `dose_places`. Its mean curve has
+# steps and kinks that may be false. What differs between subjects averages to something smoother.
+FINE, COARSE = (32, 0.15), (12, 0.5)
 MOST_TRAITS = 20
 
 
@@ -30,10 +31,10 @@ def dose_places(doses: Doses, log: Log) -> np.ndarray:
     return (np.interp(dose, points, ranks) + np.interp(dose, ends, [0, 1])) / 2
 
 
-def _waves(position: np.ndarray, count: int, span: float) -> np.ndarray:
+def _waves(position: np.ndarray, count: int, length: float, span: float) -> np.ndarray:
     """Cosines over `span` about zero, with the spectrum of a Matérn 3/2 process of variance one."""
     frequency = np.arange(count) * np.pi / span
-    sizes = 1 / (1 + (frequency * LENGTH) ** 2 / 3)
+    sizes = 1 / (1 + (frequency * length) ** 2 / 3)
     sizes[0] /= 2**0.5
     return np.cos(np.outer(position + span / 2, frequency)) * sizes * (2 / (sizes @ sizes)) ** 0.5
 
@@ -42,7 +43,7 @@ def absolute(doses: Doses | None, log: Log) -> np.ndarray:
     """Functions of the action itself; zero for controls."""
     parts = [np.empty((len(log), 0))]
     if doses is not None:
-        parts.append(_waves(dose_places(doses, log) - 0.5, WAVES, 1.5))
+        parts.append(_waves(dose_places(doses, log) - 0.5, *FINE, 1.5))
         masses = (doses.lower == doses.upper).nonzero()[:, 0][: 0 if doses.discrete else None]
         parts.append((doses.bin_of(log.dose.cpu())[:, None] == masses).numpy())
     traits = log.options[:, 2:][:, (log.options[:, 2:] != 0).sum(0) > 1][:, -MOST_TRAITS:]
@@ -54,7 +55,7 @@ def proportional(doses: Doses | None, log: Log, gains: np.ndarray) -> np.ndarray
     """Errors in proportion to the gains that the model claims, by a factor that the dose moves."""
     factor = np.ones((len(log), 1))
     if doses is not None:
-        factor = _waves(dose_places(doses, log) - 0.5, FEW_WAVES, 1.5)
+        factor = _waves(dose_places(doses, log) - 0.5, *COARSE, 1.5)
     return _crossed(gains, factor) * log.treated.cpu().numpy()[:, None]
 
 
@@ -74,6 +75,6 @@ def relative(doses: Doses | None, log: Log, planned: Log) -> np.ndarray:
         distance = ((options[log.option] - options[planned.option]).norm(dim=1) / usual).cpu()
         near = np.exp(-np.outer(distance.numpy(), [0.0, 1.0, 3.0])) / 3**0.5
     if doses is not None:
-        gap = _waves(dose_places(doses, log) - dose_places(doses, planned), FEW_WAVES, 2.5)
+        gap = _waves(dose_places(doses, log) - dose_places(doses, planned), *COARSE, 2.5)
     both = (log.treated & planned.treated).cpu().numpy()
     return _crossed(near, gap) * both[:, None]

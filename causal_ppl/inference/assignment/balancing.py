@@ -108,7 +108,6 @@ class Balancer:
             return EXACT * arms
         pairs = zip(self._amplitudes, self._smooth_columns(log, gains), strict=True)
         smooth = (size * columns for size, columns in pairs)
-        # A model's steps and kinks are finer than the smooth features, and may be wholly false.
         return np.column_stack([EXACT * arms, *smooth, gains.cpu().numpy()])
 
     def _option_columns(self, log: Log) -> list[sparse.csr_array]:
