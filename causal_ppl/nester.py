@@ -18,6 +18,7 @@ from causal_ppl.inference.assignment.overlap import check_overlap
 from causal_ppl.inference.assignment.region import Region
 from causal_ppl.inference.ensemble.learning import Recipe
 from causal_ppl.inference.estimation.nuisance import Learner, Models
+from causal_ppl.inference.estimation.recentring import recentred
 from causal_ppl.inference.estimation.user_models import UserModels, note_shares
 from causal_ppl.inference.fitted import Fitted
 from causal_ppl.inference.fitting import nuts
@@ -153,12 +154,13 @@ class NESTER(Estimator):
             family = replace(mixture.family, ceiling=family.ceiling, intercepts=family.intercepts)
             learner = replace(learner, families=(family,), whole=logging)
             training: Training = Training(rows, learner, featured.propensity)
-            if self.program is None:
-                refits = training.refits(seed, self.n_jobs, bar).models
-                mixture = mixture.with_refits([refit.outcomes[0] for refit in refits])
-            if users is not None:
-                models = models.stacked_like(training.refits(seed, self.n_jobs, bar).models[0])
+            if self.program is None or users is not None:
+                crossed = training.refits(seed, self.n_jobs, bar)
+                models = models.stacked_like(crossed.models[0])
                 note_shares(models.users, schema)
+            if self.program is None:
+                mixture = mixture.with_refits([refit.outcomes[0] for refit in crossed.models])
+                mixture = recentred(replace(models, outcomes=(mixture,)), crossed)
             if self.inference == "nuts":
                 likelihood = Likelihood.of(featured, outcome, family)
                 chains = nuts.sample(mixture.best, likelihood, seed + 3, self.n_jobs, bar)

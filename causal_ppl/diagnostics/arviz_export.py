@@ -226,6 +226,10 @@ class ProgramDraws:
                 shape = int((own == place).sum()), len(axes)
                 white = axes.new_tensor(np.random.default_rng(seeds[place]).standard_normal(shape))
                 drawn[own == place] += white * variances.clamp(min=0).sqrt() @ axes.T @ derivatives
+                for sd, cells in mixture.further_errors(fit, inputs):
+                    shared = cells.unique(return_inverse=True)[1]
+                    white = sd.new_tensor(rng.standard_normal((shape[0], int(shared.max()) + 1)))
+                    drawn[own == place] += white[:, shared] * sd
             effects.append(
                 mixture.moments(sides[0], sides[1])[0] + drawn * mixture.variance_factor**0.5
             )

@@ -1,7 +1,7 @@
 """Encoding covariates by encoders that are learned once and stored."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 from causal_ppl.frames import columns, limits, text
 from causal_ppl.frames.anonymity import MIN_GROUP, between, blurred, outer_bounds
 from causal_ppl.frames.features import Feature, level_flag, quoted
-from causal_ppl.frames.gaps import Gap, find_gaps
+from causal_ppl.frames.gaps import Gap, Measure, find_gaps
 from causal_ppl.frames.table import listing, require_columns
 from causal_ppl.runtime import note, warn
 
@@ -108,19 +108,9 @@ class Covariates:
         cls, frame: pd.DataFrame, names: Sequence[Hashable], group: int = MIN_GROUP
     ) -> "Covariates":
         encoders = {name: _learn_encoder(frame[name], group) for name in names}
-        kinds = {
-            name: encoder.kind
-            for name, encoder in encoders.items()
-            if isinstance(encoder, NumberEncoder) and encoder.features[0].kind != "flag"
-        }
-        gaps = [
-            (gap, _learn_numbers(gap.read(frame), "number", group))
-            for gap in (find_gaps(frame, kinds) if group > 1 else ())
-        ]
         learned = cls(
             tuple(encoder for encoder in encoders.values() if encoder),
             tuple(name for name, encoder in encoders.items() if not encoder),
-            tuple((gap, encoder) for gap, encoder in gaps if encoder),
         )
         limits.refuse_above(
             len(learned.features),
@@ -129,6 +119,18 @@ class Covariates:
             "Use fewer covariates, or merge levels.",
         )
         return learned
+
+    def with_gaps(self, frame: pd.DataFrame) -> "Covariates":
+        """With a further column for each gap between two dates, or two near copies."""
+        measures, place = {}, 0
+        for encoder in self.encoders:
+            if isinstance(encoder, NumberEncoder) and (first := encoder.features[0]).kind != "flag":
+                missing = place + 1 if encoder.features[1:] else None
+                measures[encoder.source] = Measure(encoder.kind, first.scale, place, missing)
+            place += len(encoder.features)
+        gaps = find_gaps(self.encode(frame)[0], measures) if len(measures) > 1 else []
+        pairs = ((gap, _learn_numbers(gap.read(frame), "number", MIN_GROUP)) for gap in gaps)
+        return replace(self, gaps=tuple((gap, encoder) for gap, encoder in pairs if encoder))
 
     @property
     def features(self) -> tuple[Feature, ...]:

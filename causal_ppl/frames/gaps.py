@@ -6,13 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
 from causal_ppl.frames import columns
 from causal_ppl.frames.features import quoted
+from causal_ppl.runtime import chunks
 
 # Above this correlation, what separates two columns is under a tenth of their variance.
 COLLINEAR = 0.95
-MOST_GAPS, JUDGED_ROWS = 20, 20_000
+MOST_GAPS, LEAST_ROWS = 20, 30
 
 
 class Gap(NamedTuple):
@@ -34,30 +37,51 @@ class Gap(NamedTuple):
         return pd.Series(left - self.slope * right, name=name)
 
 
-def find_gaps(frame: pd.DataFrame, kinds: Mapping[Hashable, columns.Kind]) -> list[Gap]:
+class Measure(NamedTuple):
+    """A column of numbers or dates, and where it is among the encoded ones."""
+
+    kind: columns.Kind
+    scale: float
+    place: int
+    missing: int | None  # the place of its flag
+
+
+def find_gaps(x: Tensor, measures: Mapping[Hashable, Measure]) -> list[Gap]:
     """Pairs of dates, then each number with the earlier one that it follows most closely."""
-    dates = [name for name, kind in kinds.items() if kind == "date"]
+    dates = [name for name, own in measures.items() if own.kind == "date"]
     gaps = [Gap(late, early, 1.0, ("date", "date")) for early, late in combinations(dates, 2)]
-    names = [name for name, kind in kinds.items() if kind != "date"]
+    names = [name for name in measures if name not in dates]
     if len(names) < 2:
         return gaps[:MOST_GAPS]
-    # Evenly spaced in the first column's order, so that the table's own order cannot matter.
-    order = columns.read_numbers(frame[names[0]], kinds[names[0]]).argsort(kind="stable")
-    rows = order[:: -(-len(frame) // JUDGED_ROWS)]
-    values = np.stack([columns.read_numbers(frame[n].iloc[rows], kinds[n]) for n in names])
-    values = np.nan_to_num(values - np.nanmean(values, 1, keepdims=True))
-    sizes = np.abs(values).max(1).clip(1e-300)
-    products = (values / sizes[:, None]) @ (values / sizes[:, None]).T
-    spreads = np.sqrt(products.diagonal()).clip(1e-300)
-    closeness = np.abs(np.tril(products / np.outer(spreads, spreads), -1))
+    numbers = [measures[name] for name in names]
+    slopes = _slopes(x, numbers)
+    closeness = np.sqrt(np.tril(slopes * slopes.T, -1))
     for left in np.argsort(-closeness.max(1), kind="stable"):
         right = closeness[left].argmax()
         if COLLINEAR < closeness[left, right] < 1 - 1e-9:
-            slope = products[left, right] / products[right, right] * sizes[left] / sizes[right]
-            rest = np.sqrt(1 - closeness[left, right] ** 2)
-            pair = names[left], names[right]
-            gaps.append(Gap(*pair, _rounded(slope, rest), (kinds[pair[0]], kinds[pair[1]])))
+            slope = slopes[left, right] * numbers[left].scale / numbers[right].scale
+            slope = _rounded(slope, np.sqrt(1 - closeness[left, right] ** 2))
+            kinds = numbers[left].kind, numbers[right].kind
+            gaps.append(Gap(names[left], names[right], slope, kinds))
     return gaps[:MOST_GAPS]
+
+
+def _slopes(x: Tensor, numbers: list[Measure]) -> np.ndarray:
+    """Of each column on each other, over the rows in which both are known."""
+    sums = torch.zeros(4, len(numbers), len(numbers), dtype=torch.float64)
+    for rows in chunks(len(x), x.shape[1]):
+        values = x[rows, [own.place for own in numbers]].double()
+        known = torch.ones_like(values)
+        for column, own in enumerate(numbers):
+            if own.missing is not None:
+                known[:, column] = x[rows, own.missing] < 0
+        values *= known
+        pairs = (known, known), (known, values), (known, values**2), (values, values)
+        sums += torch.stack([left.T @ right for left, right in pairs])
+    count, total, squares, products = sums
+    variance = squares - total**2 / count.clamp(min=1)
+    slopes = (products - total * total.T / count.clamp(min=1)) / variance
+    return slopes.where((count >= LEAST_ROWS) & (variance > 1e-6 * count), 0.0).numpy()
 
 
 def _rounded(slope: float, rest: float) -> float:

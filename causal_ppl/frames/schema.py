@@ -127,7 +127,7 @@ class Schema:
         actions = Actions.learn(
             frame, arms, roles.dose, roles.candidate, roles.candidate_features, catalogue
         )
-        covariates = Covariates.learn(frame, roles.covariates)
+        covariates = Covariates.learn(frame, roles.covariates).with_gaps(frame)
         if covariates.left_out:
             note(
                 f"These covariates do not vary, or are known in under {MIN_GROUP} rows, and were "

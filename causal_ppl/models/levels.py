@@ -33,15 +33,12 @@ class Levels(Readable):
 
     cost = 0.0
 
-    def _looked_up(self, table: str, inputs: Inputs) -> Tensor:
+    def cells(self, inputs: Inputs) -> Tensor:
         codes = [inputs.x[..., place] for place in self.settings["places"]]
-        return self.settings[table].to(inputs.x)[cell_of(codes, self.settings["sizes"])]
+        return cell_of(codes, self.settings["sizes"])
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
-        return self._looked_up("mean", inputs)
-
-    def variance(self, inputs: Inputs) -> Tensor:
-        return self._looked_up("variance", inputs)
+        return self.settings["mean"].to(inputs.x)[self.cells(inputs)]
 
     def parts(self, view: View, scale: float) -> Sum:
         spread = number(abs(scale) * self.settings["spread"])

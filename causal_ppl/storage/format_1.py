@@ -55,6 +55,7 @@ _ADDED: dict[str, dict[str, Any]] = {
     "effect_fit": {"region": None},
     "roles": {"costs": (), "subject": None, "policy_covariates": None},
     "assignment": {"exclusions": None},
+    "ensemble": {"refits": (), "shift": (0.0, 0.0)},
     "schema": {"groupings": ()},
     "covariates": {"gaps": ()},
 }
@@ -115,7 +116,7 @@ def _upgraded(record: Record) -> Record:
         fields["has_missing"] = "" in fields["common"] or fields["has_rare"]
     if tag == "ensemble":  # it added up to `extra` to a variance, in proportion below the `usual`
         extra, usual = fields["unseen"]
-        fields |= {"refits": (), "variance_factor": 1 + extra / usual}
+        fields["variance_factor"] = 1 + extra / usual
     for key, summary in fields["summaries"].items() if tag == "effect_fit" else ():
         if key[0] == "sensitivity":
             summary[0][["least", "most"]] = -math.inf, math.inf

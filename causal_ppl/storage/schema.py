@@ -77,7 +77,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "exclusions": (Exclusions, "never always score"),
     "choice_model": (ChoiceFit, "features shares params"),
     "dose_ranges": (DoseRanges, "column level low high"),
-    "ensemble": (Mixture, "family fits weights members best chains refits variance_factor"),
+    "ensemble": (Mixture, "family fits weights members best chains refits variance_factor shift"),
     "refit": (Refit, "program mean weight rules"),
     "region": (Region, "columns blends low high edges gaps"),
     "spread": (families.Spread, "program mean usual"),

@@ -111,7 +111,7 @@ FITS = {
         EXTRA,
         "'extra' equals 'sales'",
     ),
-    "propensity of one": (CLEAN, {"propensity": 1}, "outside (0, 1)"),
+    "propensity of one": (CLEAN, {"propensity": 1}, "no chance of the arm that they got"),
     "propensity in percent": (extra(50.0), {"propensity": "extra"}, "'extra'", "240 rows", "50"),
     "propensity not a number": (CLEAN, {"propensity": np.nan}, "`propensity`", "nan"),
     "negative weights": (extra(ROWS - 2), {"weights": "extra"}, "'extra'", "2 negative"),
@@ -206,9 +206,9 @@ def test_sizes_past_the_limits_are_refused(untrained, monkeypatch):
     refusal(lambda: nester().fit(long.assign(region=levels)), "100,001 levels in 'region'")
     refusal(lambda: nester().fit(long.assign(region=long.index.map("c{}".format))), "like an id")
     wide = long.head(384).assign(
-        **{f"c{k}": pd.Categorical(np.arange(384) % 64) for k in range(32)}
+        **{f"c{k}": pd.Categorical(np.arange(384) % 16) for k in range(128)}
     )
-    refusal(lambda: nester(covariates=wide.columns[-32:]).fit(wide), "2,048 columns", "of 2,000")
+    refusal(lambda: nester(covariates=wide.columns[-128:]).fit(wide), "2,048 columns", "of 2,000")
     ids = long.head(4_000).assign(offer=np.arange(4_000) % 201)
     refusal(lambda: ctpm(candidate="offer").fit(ids), "201 candidates", "candidate_features")
     monkeypatch.setattr(limits, "MAX_ROWS", 200)

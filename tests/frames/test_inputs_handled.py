@@ -118,12 +118,11 @@ def test_groups_of_dates_are_cut_into_fifths():
     assert table.n.sum() == len(CLEAN)
 
 
-def test_thousands_of_levels_are_pooled_with_a_warning():
+def test_thousands_of_levels_need_no_flags():
     table = make_log(9_000)
     shops = np.where(table.index % 3, table.index // 3, -(table.index % 100) - 1)
-    with pytest.warns(cp.CausalWarning, match="'region' has 3,036 rare levels, in 7,080 rows"):
-        fitted = nester().fit(table.assign(region=[f"shop_{shop}" for shop in shops]))
-    assert fitted.encode().x.shape[1] == 3 + 64
+    fitted = nester().fit(table.assign(region=[f"shop_{shop}" for shop in shops]))
+    assert fitted.encode().x.shape[1] == 3 + 1
     assert fitted.effect(NEW.assign(region="shop_-1")).estimate.mean() == pytest.approx(
         1.5, abs=0.5
     )
@@ -201,11 +200,11 @@ def test_rows_far_outside_the_fitted_range(model, far):
     assert answers(model, NEW).supported.all()
 
 
-def test_poor_overlap_is_counted_and_a_remedy_is_offered(make):
+def test_a_region_without_treated_rows_is_counted_and_described(make):
     table = make_log(1_200)
     table["mailed"] *= table.region != "west"
     with pytest.warns(
-        cp.CausalWarning, match=r"of 1,200 rows.*target='overlap' or target='treated'"
+        cp.CausalWarning, match=r"of 1,200 rows.*nobody was treated where region == 'west'"
     ):
         fitted = make().fit(table)
     assert any("Overlap is poor" in note for note in fitted.notes_)

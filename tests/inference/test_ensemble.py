@@ -153,3 +153,28 @@ def test_wide_networks_are_taken_only_where_the_rows_call_for_them(two_refits, t
     assert_frame_equal(cp.load(tmp_path / "model").effect(table), effect)
     plain = experiment(lambda d, rng: d.x0 + d.t + rng.normal(size=len(d)), n=9000, d=5)
     assert "network(" not in str(fit(plain).program_)
+
+
+def test_a_bounded_outcome_gets_a_saturating_link(tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(1_500, 3))).add_prefix("x")
+    index, t = table.x0 + table.x1 - table.x2, rng.integers(2, size=1_500)
+    scores = [100 / (1 + np.exp(-index - arm)) for arm in (0, 1)]
+    table = table.assign(t=t, y=(np.choose(t, scores) + 2 * rng.normal(size=1_500)).clip(0, 100))
+    model = cp.NESTER(treatment="t", outcome="y", covariates=["x0", "x1", "x2"]).fit(table)
+    assert model.program_.title.startswith("logit(")
+    found = model.effect(table)
+    assert np.sqrt(np.mean((found.estimate - scores[1] + scores[0]) ** 2)) < 0.6
+    model.save(tmp_path / "model")
+    pd.testing.assert_frame_equal(cp.load(tmp_path / "model").effect(table), found)
+
+
+@pytest.mark.filterwarnings("ignore::causal_ppl.CausalWarning")
+def test_a_step_that_only_controls_show_is_not_taken_for_an_effect():
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(2, 1_500))
+    t = (a < 0.3) * rng.integers(2, size=1_500)
+    y = 5 * (a > 0.6) + t * (2 * (b > 0) + 2 * (b > 1) + 2 * (b < -1)) + rng.normal(size=1_500)
+    table = pd.DataFrame({"a": a, "b": b, "t": t, "y": y})
+    effect = cp.NESTER(treatment="t", outcome="y", covariates=["a", "b"]).fit(table).effect(table)
+    assert abs(effect.estimate[a > 0.6].mean() - effect.estimate[a < 0.3].mean()) < 0.4

@@ -143,7 +143,7 @@ def test_every_warning_at_fit_reaches_the_notes_and_the_report(make):
     table = make_log(600).assign(
         shop=lambda t: t.index % 8, sales=lambda t: (t.index % 50 == 0) * 1
     )
-    table["region"] = table.region.mask(table.index < 200, table.index // 2).astype("category")
+    table["mailed"] *= table.region != "west"
     with pytest.warns(cp.CausalWarning) as caught:
         model = make(cluster="shop").fit(table)
     assert len(caught) >= 3

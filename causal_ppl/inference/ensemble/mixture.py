@@ -1,6 +1,6 @@
 """The outcome model of both estimators: weighted fits on all rows, and refits on halves."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -44,6 +44,7 @@ class Mixture:
     chains: Chains | None = None
     refits: tuple[Refit, ...] = ()
     variance_factor: float = 1.0  # for a model from format 1, which has no refits
+    shift: tuple[float, float] = (0.0, 0.0)  # added to the treated rows' means, and its sd
 
     @property
     def own_share(self) -> float:
@@ -78,7 +79,7 @@ class Mixture:
         for part in self.components:
             value = part.program.compute(part.program.unpack(part.mean.to(inputs.x)), inputs)
             total = total + part.weight * family.average(value)
-        return total
+        return total + self.shift[0] * inputs.action[..., 0] if self.shift[0] else total
 
     def predict(self, log: Log) -> Tensor:
         width = max(jacobians.width(part.program) for part in self.components)
@@ -114,6 +115,7 @@ class Mixture:
         """The mean, or contrast, under each component, shaped (components, rows); and weights."""
         parts = self.components
         means = torch.stack([self._in_units(self._values(part, sides)) for part in parts])
+        means += self.shift[0] * _difference([side.action[:, 0] for side in sides])
         return means, means.new_tensor([part.weight for part in parts])
 
     def deviations(self, means: Tensor, weights: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -150,11 +152,17 @@ class Mixture:
     def _variance(self, fit: Fit, sides: list[Inputs]) -> Tensor:
         derivatives, covariance = self.sensitivities(fit, sides)
         variance = (covariance @ derivatives).mul_(derivatives).sum(0).clamp(min=0)
+        return sum((sd**2 for sd, _ in self.further_errors(fit, sides)), variance)
+
+    def further_errors(self, fit: Fit, sides: list[Inputs]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Those of the shift and of each table: every row's sd, and which rows share an error."""
+        treated = [side.action[:, 0] for side in sides]
+        yield self.shift[1] * _difference(treated), torch.zeros_like(treated[0])
         for addend, table in fit.program.tables.items():
-            gates = [side.action[:, 0] if addend.reads_action else 1 for side in sides]
-            loadings = [s * g for s, g in zip(self._slopes(fit, sides), gates, strict=True)]
-            variance += _difference(loadings) ** 2 * table.variance(sides[0])
-        return variance
+            pairs = zip(self._slopes(fit, sides), treated, strict=True)
+            slope = _difference([own * gate if addend.reads_action else own for own, gate in pairs])
+            cells = table.cells(sides[0])
+            yield slope * table.settings["variance"].to(slope)[cells].sqrt(), cells
 
     def _slopes(self, fit: Fit, sides: list[Inputs]) -> list[Tensor]:
         """The derivative of each side's mean in the program's value."""

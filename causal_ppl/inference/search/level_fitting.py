@@ -95,9 +95,12 @@ def with_levels(
         tables = []
         for i, term in enumerate(terms):
             is_own = term not in clusters
-            mean = means[i] @ slopes[ends[i] : ends[i + 1]] + is_own * intercepts[i]
+            expected = means[i] @ slopes[ends[i] : ends[i + 1]]
             variance = is_own / (masses[i] + 1 / variances[i])
-            tables.append(_table(term, log, codes[i], mean, variance, variance @ masses[i]))
+            used = variance @ masses[i]
+            variance[masses[i] == 0] += is_own * expected[codes[i]].var()  # its actions are unknown
+            mean = expected + is_own * intercepts[i]
+            tables.append(_table(term, log, codes[i], mean, variance, used))
         fit = fit_program(bare.with_tables(tables), likelihood, rng, fit.start, steps=2)
     return fit
 
