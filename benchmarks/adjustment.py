@@ -30,36 +30,27 @@ def stores(rng: Rng) -> Case:
     return _stores(rng, 150, lambda store: [f"store {i}" for i in store]), {}
 
 
-def codes(rng: Rng) -> Case:
-    return _stores(rng, 80, lambda store: 1000 + 7 * store), {}
-
-
 def clusters(rng: Rng) -> Case:
     return _stores(rng, 250, np.asarray).assign(x=rng.normal(size=ROWS)), {"cluster": "store"}
 
 
-def cells(rng: Rng) -> Case:
-    a, b = rng.integers(7, size=(2, ROWS))
-    trait = rng.normal(size=(7, 7))[a, b]
-    return _confounded(rng, trait, a=pd.Categorical(a), b=pd.Categorical(b)), {}
+def codes_and_cells(rng: Rng) -> Case:
+    """A store's number, and the cells of two categories."""
+    store, (a, b) = rng.integers(60, size=ROWS), rng.integers(6, size=(2, ROWS))
+    trait = 0.8 * (rng.normal(size=60)[store] + rng.normal(size=(6, 6))[a, b])
+    labels = {"a": pd.Categorical(a), "b": pd.Categorical(b)}
+    return _confounded(rng, trait, store=1000 + 7 * store, **labels), {}
 
 
-def calendar(rng: Rng) -> Case:
-    """Weekends, evenings and winter, by the clocks in Chicago."""
-    hours = pd.to_timedelta(rng.integers(3 * 365 * 24, size=ROWS), "h")
-    when = (pd.Timestamp("2022", tz="UTC") + hours).tz_convert("America/Chicago")
-    trait = 1.2 * (when.weekday >= 5) + (when.hour >= 18) + 0.7 * np.cos(when.month * np.pi / 6)
-    return _confounded(rng, np.asarray(trait) - 0.6, when=when), {}
-
-
-def gaps(rng: Rng) -> Case:
-    """Days to ship, and the margin between price and cost."""
-    days, margin = rng.integers(15, size=ROWS), rng.normal(size=ROWS)
-    ordered = pd.Timestamp("2015") + pd.to_timedelta(rng.integers(3650, size=ROWS), "D")
-    cost = rng.uniform(100, 900, ROWS)
-    columns = {"ordered": ordered, "shipped": ordered + pd.to_timedelta(days, "D")}
-    trait = 0.7 * (days - 7) / 4.3 + 0.7 * margin
-    return _confounded(rng, trait, **columns, cost=cost, price=cost + 20 + 3 * margin), {}
+def calendar_and_gaps(rng: Rng) -> Case:
+    """Weekends, evenings and winter by the clocks in Chicago; days to ship; a margin on cost."""
+    hours = pd.to_timedelta(rng.integers(8 * 365 * 24, size=ROWS), "h")
+    when = (pd.Timestamp("2016", tz="UTC") + hours).tz_convert("America/Chicago")
+    days, margin, cost = rng.integers(15, size=ROWS), rng.normal(size=ROWS), rng.random(ROWS)
+    trait = (when.day_of_week >= 5) * 1.0 + (when.hour >= 18) + np.cos(when.month * np.pi / 6) / 2
+    trait = np.asarray(trait) + (days - 7) / 8 + margin / 2 - 0.5
+    columns = {"ordered": when, "shipped": when + pd.to_timedelta(days, "D"), "cost": 900 * cost}
+    return _confounded(rng, trait, **columns, price=900 * cost + 20 + 3 * margin), {}
 
 
 def weak(rng: Rng) -> Case:
@@ -86,32 +77,23 @@ def _average(build: Callable[[Rng], Case]) -> Callable[[Rng], pd.DataFrame]:
     return estimates
 
 
-def _doses(
-    rng: Rng, x: np.ndarray, dose: np.ndarray, curve: Callable, control: float, doses: list[float]
-) -> pd.DataFrame:
+def doses(rng: Rng) -> pd.DataFrame:
+    """A log-normal dose with a mass at zero. The response jumps there, and is then logarithmic."""
+
+    def curve(dose: np.ndarray) -> np.ndarray:
+        return np.log1p(5 * dose) + 0.5 * (dose > 0)
+
+    x, asked = rng.normal(size=ROWS), np.array([0, 0.8, 1.1, 4])
+    dose = (rng.logistic(size=ROWS) < x + 1) * np.exp(0.7 * x + 1.5 * rng.normal(size=ROWS))
     table = pd.DataFrame({"x": x, "t": dose, "y": 2 * x + curve(dose) + rng.normal(size=ROWS)})
-    model = cp.NESTER(treatment="t", outcome="y", covariates=["x"], control=control, progress=False)
-    found = model.fit(table).average_effect(doses=doses)
-    found["truth"] = curve(np.array(doses)) - curve(np.array(control))
-    return found.rename(lambda value: f"dose {value:g} against {control:g}")
+    model = cp.NESTER(treatment="t", outcome="y", covariates=["x"], control=1, progress=False)
+    found = model.fit(table).average_effect(doses=asked)
+    found["truth"] = curve(asked) - curve(np.array(1))
+    return found.rename(lambda value: f"dose {value:g} against 1")
 
 
-def skewed_doses(rng: Rng) -> pd.DataFrame:
-    x = rng.normal(size=ROWS)
-    return _doses(rng, x, np.exp(0.7 * x + 1.5 * rng.normal(size=ROWS)), np.log, 1, [0.8, 1.1, 4])
-
-
-def doses_with_zeros(rng: Rng) -> pd.DataFrame:
-    x = rng.normal(size=ROWS)
-    dose = (rng.logistic(size=ROWS) < x) * rng.gamma(1.2, np.exp(0.4 * x))
-    return _doses(rng, x, dose, lambda d: np.sqrt(d) + 0.5 * (d > 0), 0, [0.1, 0.5, 2])
-
-
-KINDS = {
-    **{b.__name__: _average(b) for b in (stores, codes, clusters, cells, calendar, gaps)},
-    **{b.__name__: _average(b) for b in (weak, targeted)},
-    **{kind.__name__: kind for kind in (skewed_doses, doses_with_zeros)},
-}
+_TABLES = (stores, clusters, codes_and_cells, calendar_and_gaps, weak, targeted)
+KINDS = {build.__name__: _average(build) for build in _TABLES} | {"doses": doses}
 
 
 def _summary(table: pd.DataFrame) -> pd.Series:

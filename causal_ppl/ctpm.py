@@ -19,7 +19,9 @@ from causal_ppl.frames.treatments import read_dose
 from causal_ppl.inference.assignment.overlap import check_overlap
 from causal_ppl.inference.assignment.propensities import fit_arms
 from causal_ppl.inference.assignment.region import Region
-from causal_ppl.inference.estimation.nuisance import Learner, Nuisance, stack
+from causal_ppl.inference.estimation.cross_fitting import stack
+from causal_ppl.inference.estimation.learner import Learner
+from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.estimation.user_models import UserModels, note_shares
 from causal_ppl.inference.fitted import FittedPolicy
 from causal_ppl.inference.policy.learner import PolicyLearner

@@ -17,7 +17,7 @@ from causal_ppl.frames.treatments import Treatments, is_continuous
 from causal_ppl.inference.assignment.overlap import check_overlap
 from causal_ppl.inference.assignment.region import Region
 from causal_ppl.inference.ensemble.learning import Recipe
-from causal_ppl.inference.estimation.nuisance import Learner, Models
+from causal_ppl.inference.estimation.learner import Learner, Models
 from causal_ppl.inference.estimation.recentring import recentred
 from causal_ppl.inference.estimation.user_models import UserModels, note_shares
 from causal_ppl.inference.fitted import Fitted

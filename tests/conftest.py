@@ -6,7 +6,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
 
-from causal_ppl.inference.estimation import nuisance
+from causal_ppl.inference.estimation import cross_fitting
 
 # These test reading, saving and drawing, for which two refits show as much as six.
 PLUMBING = ("frames", "queries", "reporting", "storage", "test_devices.py", "test_sklearn.py")
@@ -16,6 +16,6 @@ PLUMBING = ("frames", "queries", "reporting", "storage", "test_devices.py", "tes
 def refits(request):
     with pytest.MonkeyPatch.context() as patch:
         if {request.path.name, request.path.parent.name} & set(PLUMBING):
-            patch.setattr(nuisance, "MANY_ROWS", 0)
-            patch.setattr(nuisance, "FEWER_SPLITS", 1)
+            patch.setattr(cross_fitting, "MANY_ROWS", 0)
+            patch.setattr(cross_fitting, "FEWER_SPLITS", 1)
         yield

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from causal_ppl.frames.treatments import Action
-from causal_ppl.inference.estimation.nuisance import Models, Nuisance
+from causal_ppl.inference.estimation.learner import Models
+from causal_ppl.inference.estimation.nuisance import Nuisance
 
 # Of the rows that chance alone would misplace, the share that a ranking must put in their groups.
 RECOVERED = 0.8

@@ -134,6 +134,6 @@ def _keys(column: pd.Series, part: str, zone: str | None) -> tuple[np.ndarray, n
     if part == "day":
         values = moments.tz_localize(None).to_numpy().astype("datetime64[D]").astype(np.int64)
     else:
-        values = getattr(moments, part).to_numpy(np.int64)
+        values = getattr(moments, "day_of_week" if part == "weekday" else part).to_numpy(np.int64)
     merged, keys = pd.factorize(values)
     return np.append(merged, -1)[codes], keys

@@ -6,7 +6,7 @@ from typing import Any
 from causal_ppl.frames.fingerprints import Fingerprint
 from causal_ppl.frames.schema import Schema
 from causal_ppl.inference.assignment.region import Region
-from causal_ppl.inference.estimation.nuisance import Models
+from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.inference.policy.trained_policy import TrainedPolicy
 
 

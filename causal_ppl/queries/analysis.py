@@ -20,7 +20,9 @@ from causal_ppl.frames.schema import Schema
 from causal_ppl.frames.table import as_table
 from causal_ppl.inference.assignment.contradictions import arm_gap, refuse_contradicted
 from causal_ppl.inference.assignment.propensities import LoggingPolicy, fit_arms
-from causal_ppl.inference.estimation.nuisance import SPLITS, Learner, Nuisance, cross_fit
+from causal_ppl.inference.estimation.cross_fitting import SPLITS, cross_fit
+from causal_ppl.inference.estimation.learner import Learner
+from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.fitted import Fitted
 from causal_ppl.runtime import progress_bar, warn
 

@@ -26,7 +26,7 @@ from causal_ppl.inference.assignment.region import Region
 from causal_ppl.inference.ensemble.mixture import Mixture, Refit
 from causal_ppl.inference.ensemble.pooling import Member
 from causal_ppl.inference.estimation.estimates import Estimates
-from causal_ppl.inference.estimation.nuisance import Models
+from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.inference.fitted import Fitted, FittedPolicy
 from causal_ppl.inference.fitting.gauss_newton import Fit
 from causal_ppl.inference.fitting.nuts import Chains

@@ -7,7 +7,7 @@ from fixtures.tables import COVARIATES, OFFERS, ctpm, learn, make_catalogue, mak
 
 import causal_ppl as cp
 from causal_ppl.frames import limits
-from causal_ppl.inference.estimation.nuisance import Learner
+from causal_ppl.inference.estimation.learner import Learner
 
 CLEAN, NEW = make_log(), make_log(120, seed=1)
 ROWS = np.arange(len(CLEAN))

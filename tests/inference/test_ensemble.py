@@ -6,7 +6,7 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 import causal_ppl as cp
-from causal_ppl.inference.estimation import nuisance
+from causal_ppl.inference.estimation import cross_fitting
 
 pytestmark = pytest.mark.filterwarnings("ignore::causal_ppl.CausalWarning")
 
@@ -25,8 +25,8 @@ def fit(table, **settings):
 
 @pytest.fixture
 def two_refits(monkeypatch):
-    monkeypatch.setattr(nuisance, "MANY_ROWS", 0)
-    monkeypatch.setattr(nuisance, "FEWER_SPLITS", 1)
+    monkeypatch.setattr(cross_fitting, "MANY_ROWS", 0)
+    monkeypatch.setattr(cross_fitting, "FEWER_SPLITS", 1)
 
 
 @pytest.fixture(scope="module")

@@ -39,24 +39,31 @@ def _waves(position: np.ndarray, count: int, length: float, span: float) -> np.n
     return np.cos(np.outer(position + span / 2, frequency)) * sizes * (2 / (sizes @ sizes)) ** 0.5
 
 
+def point_masses(doses: Doses, log: Log) -> np.ndarray:
+    masses = (doses.lower == doses.upper).nonzero()[:, 0][: 0 if doses.discrete else None]
+    return (doses.bin_of(log.dose.cpu())[:, None] == masses).numpy()
+
+
 def absolute(doses: Doses | None, log: Log) -> np.ndarray:
     """Functions of the action itself; zero for controls."""
     parts = [np.empty((len(log), 0))]
     if doses is not None:
         parts.append(_waves(dose_places(doses, log) - 0.5, *FINE, 1.5))
-        masses = (doses.lower == doses.upper).nonzero()[:, 0][: 0 if doses.discrete else None]
-        parts.append((doses.bin_of(log.dose.cpu())[:, None] == masses).numpy())
+        parts.append(point_masses(doses, log))
     traits = log.options[:, 2:][:, (log.options[:, 2:] != 0).sum(0) > 1][:, -MOST_TRAITS:]
     parts.append(traits[log.option].cpu().numpy() / max(traits.shape[1], 1) ** 0.5)
     return np.column_stack(parts) * log.treated.cpu().numpy()[:, None]
 
 
+def coarse(doses: Doses | None, log: Log) -> np.ndarray:
+    if doses is None:
+        return np.ones((len(log), 1))
+    return _waves(dose_places(doses, log) - 0.5, *COARSE, 1.5)
+
+
 def proportional(doses: Doses | None, log: Log, gains: np.ndarray) -> np.ndarray:
     """Errors in proportion to the gains that the model claims, by a factor that the dose moves."""
-    factor = np.ones((len(log), 1))
-    if doses is not None:
-        factor = _waves(dose_places(doses, log) - 0.5, *COARSE, 1.5)
-    return _crossed(gains, factor) * log.treated.cpu().numpy()[:, None]
+    return _crossed(gains, coarse(doses, log)) * log.treated.cpu().numpy()[:, None]
 
 
 def _crossed(left: np.ndarray, right: np.ndarray) -> np.ndarray:

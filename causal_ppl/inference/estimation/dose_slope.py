@@ -5,7 +5,8 @@ from torch import Tensor
 
 from causal_ppl.frames.log import Log
 from causal_ppl.inference.estimation.estimates import Estimate
-from causal_ppl.inference.estimation.nuisance import Models, Nuisance
+from causal_ppl.inference.estimation.learner import Models
+from causal_ppl.inference.estimation.nuisance import Nuisance
 
 
 def dose_slope(nuisance: Nuisance) -> Estimate:

@@ -10,7 +10,8 @@ from causal_ppl.frames.log import Log
 from causal_ppl.inference.assignment.propensities import NEVER
 from causal_ppl.inference.assignment.weights import effective_size
 from causal_ppl.inference.estimation.estimates import Bounds
-from causal_ppl.inference.estimation.nuisance import Models, Nuisance
+from causal_ppl.inference.estimation.learner import Models
+from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.estimation.scores import Correction, Score
 
 TARGETS = ("all", "treated", "control", "overlap")
@@ -71,10 +72,11 @@ class MeanOutcome:
                 is_smooth and not is_constant,
             )
             mass = nuisance.log.weight / nuisance.log.weight.sum()
-            predicted = predicted + mass * balanced.weight @ nuisance.wobble
+            predicted += mass * balanced.weight @ nuisance.wobble - nuisance.roughness(plan)
             correction = replace(
                 correction,
                 weight=balanced.weight,
+                residual=nuisance.residual + nuisance.logged_roughness,
                 extrapolation_error=error + balanced.own_imbalance * nuisance.noise,
                 is_evidence=nuisance.log.treated if is_smooth else correction.is_evidence,
                 imbalance=balanced.imbalance.outer(nuisance.noise),

@@ -1,129 +1,20 @@
-"""The outcome and logging models together, and their refits on halves of the rows."""
+"""Rows with models that never saw them, and what estimates need to know of the two."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from causal_ppl.frames.doses import Doses
-from causal_ppl.frames.known import is_uniform
 from causal_ppl.frames.limits import MAX_ARMS
 from causal_ppl.frames.log import Log
-from causal_ppl.frames.schema import Schema
-from causal_ppl.frames.treatments import Action
 from causal_ppl.inference.assignment.balancing import Balancer, has_many_columns
-from causal_ppl.inference.assignment.propensities import LoggingPolicy, fit_logging_policy
-from causal_ppl.inference.ensemble.learning import Recipe, synthesise
-from causal_ppl.inference.ensemble.mixture import Mixture
+from causal_ppl.inference.estimation.dose_smoothing import Roughness
+from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.inference.estimation.rare_events import RareEvents
-from causal_ppl.inference.estimation.user_models import UserFits, UserModels, best_shares
 from causal_ppl.inference.search import level_screening
 from causal_ppl.inference.search.level_screening import Term
-from causal_ppl.models.families import Family, choose_family
-from causal_ppl.models.grammar import Grammar
-from causal_ppl.runtime import draw_seed, run_all
-
-# How many times the rows are cut in two. With many rows, halves differ little, and cost much.
-SPLITS, FEWER_SPLITS, MANY_ROWS = 3, 2, 50_000
-
-
-@dataclass(frozen=True)
-class Models:
-    """How the log chose its actions, and a model of each outcome."""
-
-    logging: LoggingPolicy
-    outcomes: tuple[Mixture, ...]
-    users: UserFits | None = None  # never saved
-
-    def predict(self, log: Log) -> Tensor:
-        """Expected outcomes, shaped (rows, outcomes), for a log with its propensity columns."""
-        return torch.stack([mixture.predict(log) for mixture in self.outcomes], 1)
-
-    def stacked(self, log: Log) -> Tensor:
-        """The same, blended with any model of the user's. It serves the doubly robust scores."""
-        ours = self.predict(log)
-        return ours if self.users is None else self.users.outcomes(log, ours)
-
-    def with_shares(self, shares: tuple[Tensor, float]) -> "Models":
-        assert self.users is not None
-        users = replace(self.users, shares=shares)
-        return Models(replace(self.logging, blend=users.treated), self.outcomes, users)
-
-    def stacked_like(self, other: "Models") -> "Models":
-        return self if other.users is None else self.with_shares(other.users.shares)
-
-    def effect(self, log: Log, action: Action, baseline: Action) -> Tensor:
-        log = self.logging.with_features(log)
-        return self.predict(log.given(*action)) - self.predict(log.given(*baseline))
-
-
-@dataclass(frozen=True)
-class Learner:
-    """The procedure that turns any rows of one log into `Models`."""
-
-    recipe: Recipe
-    families: tuple[Family, ...]
-    doses: Doses | None
-    uniform_option: bool = False
-    uniform_dose: bool = False
-    whole: LoggingPolicy | None = None  # of the log that these rows are part of
-    users: UserModels | None = None
-
-    @classmethod
-    def default(cls, schema: Schema, log: Log) -> "Learner":
-        """The default search, with each outcome's own family."""
-        return cls(
-            Recipe(Grammar(without=("wide",)), are_arms=schema.actions.candidate is None),
-            tuple(choose_family(y, "auto", None).of(y) for y in log.y.T),
-            schema.actions.doses,
-            is_uniform(schema.roles.candidate_propensity),
-            is_uniform(schema.roles.dose_propensity),
-        )
-
-    def fit(
-        self, log: Log, seed: int, like: Models | None = None, **how: Any
-    ) -> tuple[Models, Log]:
-        """The models, and the log with the out-of-fold propensity columns that they saw."""
-        rng = np.random.default_rng(seed)
-        logging, log = self.logging(log, rng)
-        return Models(logging, self.outcomes(log, logging, rng, like, **how)), log
-
-    def with_users(self, models: Models, log: Log, seed: int) -> Models:
-        """The models with the user's beside them, fitted on the same rows and still unweighted."""
-        if self.users is None:
-            return models
-        return replace(models, users=self.users.fit(log, len(self.families), seed))
-
-    def logging(self, log: Log, rng: np.random.Generator) -> tuple[LoggingPolicy, Log]:
-        uniform = self.uniform_option, self.uniform_dose
-        return fit_logging_policy(log, self.doses, rng, *uniform, self.whole)
-
-    def outcomes(
-        self,
-        log: Log,
-        logging: LoggingPolicy,
-        rng: np.random.Generator,
-        like: Models | None = None,
-        **how: Any,
-    ) -> tuple[Mixture, ...]:
-        return tuple(
-            synthesise(
-                log,
-                log.y[:, k].contiguous(),
-                family,
-                self.recipe,
-                rng,
-                parents=logging.parents,
-                like=like.outcomes[k] if like else None,
-                **how,
-            )
-            for k, family in enumerate(self.families)
-        )
 
 
 @dataclass(frozen=True)
@@ -184,6 +75,30 @@ class Nuisance:
         option = int(not self.models[0].logging.has_control)
         return self.each(lambda models, log, _: [models.stacked(log.given(option))])[0]
 
+    def _typical(self, plan: Log) -> Tensor:
+        """The predictions for an average subject at each row's dose."""
+
+        def of_fold(models: Models, log: Log, rows: Tensor) -> list[Tensor]:
+            average = replace(log, x=torch.zeros_like(log.x)).without_levels()
+            return [models.stacked(models.logging.with_features(average).given(1, plan.dose[rows]))]
+
+        return self.each(of_fold)[0]
+
+    @cached_property
+    def _roughness(self) -> Roughness | None:
+        log, doses = self.log, self.models[0].logging.doses
+        if doses is None or doses.discrete or len(log.options) > 2 or not log.treated.any():
+            return None
+        return Roughness.of(doses, log, self._typical(log), self.residual)
+
+    def roughness(self, plan: Log) -> Tensor | float:
+        """The part of each prediction that is a doubtful detail of the dose curve."""
+        return 0.0 if self._roughness is None else self._roughness.at(plan, self._typical(plan))
+
+    @cached_property
+    def logged_roughness(self) -> Tensor | float:
+        return self.roughness(self.log)
+
     @cached_property
     def is_randomised(self) -> bool:
         """Whether the chance of each part of the action is known."""
@@ -224,7 +139,8 @@ class Nuisance:
             evenness = self.each(lambda models, part, _: [models.logging.evenness(part)])[0]
         residual = gains = log.y[:, :0]
         if self.models[0].outcomes:
-            residual, gains = self.residual / self.noise, self.gains(log.y - self.residual)
+            residual = (self.residual + self.logged_roughness) / self.noise
+            gains = self.gains(log.y - self.residual)
         evenness = evenness * self.had_a_chance
         return Balancer(log, doses, self.confounding_levels, evenness, residual, gains)
 
@@ -264,39 +180,3 @@ def _intercepts(models: Models, log: Log, _: Tensor) -> list[Tensor]:
     """What levels add to each outcome under one fixed action."""
     log = log.given(int(not models.logging.has_control))
     return [models.predict(log) - models.predict(log.without_levels())]
-
-
-def cross_fit(
-    log: Log,
-    learner: Learner,
-    seed: int,
-    n_jobs: int | None,
-    bar: tqdm | None,
-    splits: int = SPLITS,
-) -> Nuisance:
-    """Cut the rows in two, several times, and repeat the whole procedure on each half."""
-    rng = np.random.default_rng(seed)
-    splits = min(splits, FEWER_SPLITS) if len(log) > MANY_ROWS else splits
-    fold = torch.stack([log.folds(2, rng) + 2 * split for split in range(splits)], 1)
-    tasks = [(learner, log, fold[:, k // 2] != k, draw_seed(rng)) for k in range(2 * splits)]
-    return stack(Nuisance(log, fold, tuple(run_all(_refit, tasks, n_jobs, bar))))
-
-
-def _refit(learner: Learner, log: Log, rows: Tensor, seed: int) -> Models:
-    part = replace(log[rows], propensity=None)
-    return learner.with_users(learner.fit(part, seed)[0], part, seed)
-
-
-def stack(nuisance: Nuisance) -> Nuisance:
-    """Give the user's models the shares that predict these unseen rows best."""
-    if nuisance.models[0].users is None:
-        return nuisance
-
-    def predictions(models: Models, log: Log, _: Tensor) -> list[Tensor]:
-        assert models.users is not None
-        outcomes = models.predict(log) if models.outcomes else log.y[:, :0]
-        chance, alone = models.logging.treated(log), models.users.alone()
-        return [outcomes, alone.outcomes(log, outcomes), chance, alone.treated(log, chance)]
-
-    shares = best_shares(nuisance.log, *nuisance.each(predictions))
-    return replace(nuisance, models=tuple(m.with_shares(shares) for m in nuisance.models))

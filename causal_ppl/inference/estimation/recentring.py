@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from causal_ppl.inference.assignment.balancing import has_many_columns
 from causal_ppl.inference.ensemble.mixture import Mixture
 from causal_ppl.inference.estimation.estimands import MeanOutcome
-from causal_ppl.inference.estimation.nuisance import Models, Nuisance
+from causal_ppl.inference.estimation.learner import Models
+from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.runtime import note
 
 CHANCE = 2.0  # sds of the doubly robust estimate, within which a gap moves nothing
@@ -19,8 +19,9 @@ def recentred(models: Models, nuisance: Nuisance) -> Mixture:
     The gap is shrunk as by James and Stein, and the bias that may remain widens each interval.
     """
     (mixture,), log = models.outcomes, nuisance.log
-    is_doubtful = not nuisance.is_randomised and (has_many_columns(log) or models.users)
-    if not is_doubtful or mixture.family.link or len(log.options) > 2 or models.logging.doses:
+    if mixture.family.link or len(log.options) > 2 or models.logging.doses:
+        return mixture
+    if nuisance.is_randomised or not (models.users or nuisance.needs_balancing):
         return mixture
     nuisance = nuisance.comparable()
     weight = nuisance.log.weight

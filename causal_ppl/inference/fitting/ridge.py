@@ -8,7 +8,7 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
-TOLERANCE, MOST_STEPS = 1e-8, 300
+MOST_STEPS = 300
 
 
 def indicators(codes: np.ndarray, size: int, values: np.ndarray | float = 1.0) -> sparse.csr_array:
@@ -30,14 +30,20 @@ class Ridge:
         sizes = [part.shape[1] for part in (self.dense, *self.levels)]
         return np.split(vector, np.cumsum(sizes)[:-1])
 
+    @cached_property
+    def _stacked(self) -> tuple[sparse.csr_array, sparse.csc_array]:
+        """All levels in one matrix, and its transpose."""
+        empty = sparse.csr_array((len(self.dense), 0))
+        matrix = sparse.hstack([empty, *self.levels], format="csr")
+        return matrix, matrix.T
+
     def times(self, coefficients: np.ndarray) -> np.ndarray:
-        first, *rest = self.split(coefficients)
-        pairs = zip(self.levels, rest, strict=True)
-        return sum((part @ own for part, own in pairs), self.dense @ first)
+        width = self.dense.shape[1]
+        return self.dense @ coefficients[:width] + self._stacked[0] @ coefficients[width:]
 
     def sums(self, values: np.ndarray) -> np.ndarray:
         """`Aᵀ values`."""
-        return np.concatenate([values @ part for part in (self.dense, *self.levels)])
+        return np.concatenate([values @ self.dense, self._stacked[1] @ values])
 
     @cached_property
     def dense_factor(self) -> tuple[np.ndarray, bool]:
@@ -46,13 +52,12 @@ class Ridge:
         ridge = self.split(self.precision)[0] + 1e-12 * gram.diagonal()
         return linalg.cho_factor(gram + np.diag(ridge))
 
-    def solve(self, target: np.ndarray) -> np.ndarray:
+    def solve(self, target: np.ndarray, tolerance: float = 1e-8) -> np.ndarray:
         """By conjugate gradients, preconditioned by each block's own solution."""
         width = self.dense.shape[1]
         if not self.levels:
             return linalg.cho_solve(self.dense_factor, target)
-        masses = np.concatenate([self.weight @ part.power(2) for part in self.levels])
-        masses += self.precision[width:]
+        masses = self._stacked[1].power(2) @ self.weight + self.precision[width:]
 
         def system(vector: np.ndarray) -> np.ndarray:
             return self.sums(self.weight * self.times(vector)) + self.precision * vector
@@ -67,4 +72,4 @@ class Ridge:
         shape = len(target), len(target)
         matrix = LinearOperator(shape, lambda v: scale * system(scale * v), dtype=float)
         inverse = LinearOperator(shape, lambda v: blockwise(v / scale) / scale, dtype=float)
-        return scale * cg(matrix, scale * target, rtol=TOLERANCE, maxiter=MOST_STEPS, M=inverse)[0]
+        return scale * cg(matrix, scale * target, rtol=tolerance, maxiter=MOST_STEPS, M=inverse)[0]

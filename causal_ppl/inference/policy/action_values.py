@@ -8,7 +8,7 @@ from torch import Tensor
 
 from causal_ppl.frames.log import Inputs, Log, action_columns
 from causal_ppl.inference.assignment.propensities import NEVER
-from causal_ppl.inference.estimation.nuisance import Models
+from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.runtime import chunks
 
 SHORTLIST = 24

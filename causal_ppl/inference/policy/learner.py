@@ -8,7 +8,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from causal_ppl.frames.log import Log
-from causal_ppl.inference.estimation.nuisance import Learner, Models
+from causal_ppl.inference.estimation.learner import Learner, Models
 from causal_ppl.inference.policy.action_values import ActionSet, ActionValueModel
 from causal_ppl.inference.policy.allocation import Allocator, Limits
 from causal_ppl.inference.policy.constant_actions import SUBJECTS, ConstantActions, survey_constants

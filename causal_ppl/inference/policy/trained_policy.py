@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from causal_ppl.frames.log import KnownPropensities, Log
-from causal_ppl.inference.estimation.nuisance import Models, Nuisance
+from causal_ppl.inference.estimation.learner import Models
+from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.policy.action_values import ActionSet
 from causal_ppl.inference.policy.allocation import PRICE_LADDER, Allocator, Limits
 from causal_ppl.inference.policy.constant_actions import ConstantActions

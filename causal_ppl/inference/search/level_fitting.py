@@ -19,7 +19,7 @@ from causal_ppl.models.operators import Multiply
 from causal_ppl.models.primitive import Primitive
 from causal_ppl.models.readable import Treated
 
-ROUNDS, MOST_ADDITIONS = 4, 4
+ROUNDS, MOST_ADDITIONS, TOLERANCE = 4, 4, 1e-5
 VARIANCES = 2.0 ** np.arange(-14, 6.1, 0.25)  # tried for each term, in the program's units
 VAGUE = 0.01  # the prior precision of the weights that are not shrunk
 LARGEST_STEP = 3.0  # of a linked value, beyond which its quadratic expansion says little
@@ -82,7 +82,7 @@ def with_levels(
             parts = [np.full(b.shape[1], 1 / v) for b, v in zip(blocks, variances, strict=True)]
             precision = np.concatenate([np.full(dense.shape[1], VAGUE), *parts])
             ridge = Ridge(dense, blocks, information, precision)
-            solution = ridge.solve(ridge.sums(score + information * own_part))
+            solution = ridge.solve(ridge.sums(score + information * own_part), TOLERANCE)
             intercepts = ridge.split(solution)[1:]
             variances = [*map(_likeliest_variance, intercepts, masses, variances)]
         step = solution - coefficients
@@ -120,8 +120,9 @@ def _likeliest_variance(intercepts: np.ndarray, masses: np.ndarray, variance: fl
     """By the marginal likelihood of one term's levels, given the other terms."""
     seen = masses > 0
     squares, masses = (intercepts * (masses + 1 / variance))[seen] ** 2, masses[seen]
-    gains = [(squares * v / (1 + masses * v) - np.log1p(masses * v)).sum() for v in VARIANCES]
-    return float(VARIANCES[np.argmax(gains)])
+    growth = np.outer(VARIANCES, masses)
+    gains = VARIANCES * (squares / (1 + growth)).sum(1) - np.log1p(growth).sum(1)
+    return float(VARIANCES[gains.argmax()])
 
 
 def _table(

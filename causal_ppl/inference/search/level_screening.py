@@ -112,6 +112,12 @@ def clustered(terms: Sequence[Term], log: Log, values: Tensor) -> list[Term]:
     array = values.cpu().numpy()
     chances = {term: Between.of(term.codes(log), array).p_value for term in terms}
     found = [term for term in terms if chances[term] < FALSE_ALARMS / len(terms)]
+    # Many labels may each be too weak to stand out, and still matter together (Stouffer's test).
+    labels = set(single_terms(log, declared_only=True))
+    rest = [term for term in terms if term in labels and term not in found]
+    total = -special.ndtri(np.clip([chances[term] for term in rest], 1e-9, 0.999)).sum()
+    if rest and special.ndtr(-total / len(rest) ** 0.5) < FALSE_ALARMS / len(rest):
+        found += rest
     return sorted(found, key=chances.__getitem__)
 
 
