@@ -16,7 +16,7 @@ from causal_ppl.frames.table import Table, as_frame, as_names, as_table, plain, 
 from causal_ppl.frames.treatments import Treatments, is_continuous
 from causal_ppl.inference.assignment.overlap import check_overlap
 from causal_ppl.inference.assignment.region import Region
-from causal_ppl.inference.ensemble.learning import Recipe
+from causal_ppl.inference.ensemble.searches import Recipe
 from causal_ppl.inference.estimation.learner import Learner, Models
 from causal_ppl.inference.estimation.recentring import recentred
 from causal_ppl.inference.estimation.user_models import UserModels, note_shares

@@ -22,7 +22,7 @@ MOST_DISTINCT = 0.7  # of the rows; a number with more values than this hardly r
 
 @dataclass(frozen=True)
 class Grouping:
-    """Codes rows from 1 by their level, the common levels first. 0 is a level that is not known.
+    """Codes rows from 1 by their level, the common levels first. 0 is unknown or missing.
 
     `part` is "label", "number", "cluster", "day" or one of `CALENDAR`.
     """
@@ -31,7 +31,7 @@ class Grouping:
     part: str
     zone: str | None  # the time zone of a date column, as it was at fit
     common: tuple[Any, ...]
-    size: int  # how many codes there are
+    size: int  # how many codes the fit had
     hidden: bool  # from decisions and per-row effects, whose rows need not have the column
     # Rare levels are not saved, since they may identify a subject.
     rare: tuple[Any, ...] = field(default=(), repr=False)
@@ -60,8 +60,11 @@ class Grouping:
         return pd.Index([*self.common, *self.rare])
 
     def encode(self, column: pd.Series) -> np.ndarray:
+        """New levels get codes from `size` on: no program knows them, but weights balance them."""
         codes, keys = _keys(column, self.part, self.zone)
-        return np.append(self._levels.get_indexer(keys) + 1, 0)[codes]
+        found = self._levels.get_indexer(keys) + 1
+        found[found == 0] = self.size + keys[found == 0].argsort().argsort()
+        return np.append(found, 0)[codes]
 
 
 def learn_groupings(
@@ -75,7 +78,7 @@ def learn_groupings(
     ]
     if cluster is not None:
         found.append(Grouping.learn(frame[cluster], "cluster", hidden=True))
-    return tuple(grouping for grouping in found if 2 < grouping.size <= limits.MAX_LEVELS + 2)
+    return tuple(grouping for grouping in found if grouping.size > 2)
 
 
 def read_levels(frame: pd.DataFrame, groupings: Sequence[Grouping], logged: bool) -> Tensor:

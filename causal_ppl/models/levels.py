@@ -35,7 +35,8 @@ class Levels(Readable):
 
     def cells(self, inputs: Inputs) -> Tensor:
         codes = [inputs.x[..., place] for place in self.settings["places"]]
-        return cell_of(codes, self.settings["sizes"])
+        sizes = self.settings["sizes"]
+        return cell_of([own * (own < size) for own, size in zip(codes, sizes, strict=True)], sizes)
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         return self.settings["mean"].to(inputs.x)[self.cells(inputs)]

@@ -103,6 +103,7 @@ def test_a_users_model_mends_what_ours_miss_and_is_not_saved(wavy, own, tmp_path
     policy = cp.CTPM(treatment="t", covariates=["x"], maximize=cp.Effect("y"), **own).fit(wavy)
     value = policy.evaluate().loc["everyone", "y"]
     assert value.lower < 1 < value.upper < 1.8
+    assert not policy.overlap().flagged.any()
 
 
 def test_a_useless_model_gets_little_weight_and_a_wrong_kind_is_refused():

@@ -88,6 +88,14 @@ def test_a_saved_model_predicts_alike_and_names_no_rare_level(by_store, tmp_path
     assert b"kiosk" not in (tmp_path / "model").read_bytes()
 
 
+def test_a_later_log_is_adjusted_for_stores_that_the_fit_never_saw(by_store):
+    later = stores(1, label="new {}".format)[0]
+    with pytest.warns(cp.CausalWarning, match="not seen"):
+        row = by_store[2].average_effect(later).iloc[0]
+    assert row.estimate == pytest.approx(within_estimate(later), abs=row.sd)
+    assert row.sd < 0.1
+
+
 def test_effects_vary_by_level():
     rng = np.random.default_rng(1)
     store, effects = rng.integers(40, size=ROWS), rng.normal(1, 1, 40)

@@ -8,7 +8,7 @@ import torch
 from fixtures.engine import likelihood_of, make_log
 from scipy import stats
 
-from causal_ppl.inference.ensemble.learning import Recipe, prepare
+from causal_ppl.inference.ensemble.searches import Recipe, prepare
 from causal_ppl.inference.search import expansion
 from causal_ppl.inference.search.astar import Scored, search
 from causal_ppl.inference.search.rule_prior import RulePrior, cost_of

@@ -5,7 +5,6 @@ little as balances a set of features. Each feature is scaled to the error that i
 units of the residuals, so the imbalance that remains is the size of the bias.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -122,9 +121,8 @@ class Balancer:
         dense = np.column_stack([self._action_columns(log, self.gains), x.cpu().numpy()])
         levels = self._option_columns(log)
         for term in self.terms:
-            codes = term.codes(log)
-            scale = len(np.unique(codes)) ** 0.5
-            levels.append(indicators(codes, math.prod(term.sizes(log)), scale))
+            present, codes = np.unique(np.append(term.codes(log), 0), return_inverse=True)
+            levels.append(indicators(codes[:-1], len(present), (len(present) - 1) ** 0.5))
         width = sum(part.shape[1] for part in (dense, *levels))
         return Ridge(dense, levels, self._mass * self._base, np.full(width, 1 / self._rows))
 

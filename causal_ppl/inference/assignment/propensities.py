@@ -13,9 +13,9 @@ from causal_ppl.inference.assignment.choice_model import ChoiceFit, fit_choices
 from causal_ppl.inference.assignment.dose_ranges import DoseRanges
 from causal_ppl.inference.assignment.exclusions import Exclusions
 from causal_ppl.inference.assignment.weights import FLOOR, clipped
-from causal_ppl.inference.ensemble.learning import affine_and_rules
 from causal_ppl.inference.ensemble.mixture import Mixture
 from causal_ppl.inference.ensemble.model_averaging import single
+from causal_ppl.inference.ensemble.searches import affine_and_rules
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.models.families import Bernoulli, Family
 from causal_ppl.models.likelihood import Likelihood

@@ -101,7 +101,11 @@ class Mixture:
             for fit, weight in zip(self.fits, self.weights, strict=True):
                 variance += weight * self._variance(fit, sides)
             variance *= self.variance_factor if baseline is not None else 1
-            return self._corrected(mean, variance, sides) if self.chains else (mean, variance)
+            if self.chains:
+                mean, variance = self._corrected(mean, variance, sides)
+            for fit, weight in zip(self.fits, self.weights, strict=True):
+                variance += weight * sum(sd**2 for sd, _ in self.further_errors(fit, sides))
+            return mean, variance
 
         width = max(fit.program.size for fit in self.fits)
         mean, variance = log.weight.new_empty(2, len(log))
@@ -151,8 +155,7 @@ class Mixture:
 
     def _variance(self, fit: Fit, sides: list[Inputs]) -> Tensor:
         derivatives, covariance = self.sensitivities(fit, sides)
-        variance = (covariance @ derivatives).mul_(derivatives).sum(0).clamp(min=0)
-        return sum((sd**2 for sd, _ in self.further_errors(fit, sides)), variance)
+        return (covariance @ derivatives).mul_(derivatives).sum(0).clamp(min=0)
 
     def further_errors(self, fit: Fit, sides: list[Inputs]) -> Iterator[tuple[Tensor, Tensor]]:
         """Those of the shift and of each table: every row's sd, and which rows share an error."""

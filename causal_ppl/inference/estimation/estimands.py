@@ -5,10 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from causal_ppl.frames.limits import MAX_ARMS
 from causal_ppl.frames.log import Log
-from causal_ppl.inference.assignment.propensities import NEVER
-from causal_ppl.inference.assignment.weights import effective_size
+from causal_ppl.inference.assignment.matching import Matches, lacks_matches
 from causal_ppl.inference.estimation.estimates import Bounds
 from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.inference.estimation.nuisance import Nuisance
@@ -17,9 +15,6 @@ from causal_ppl.inference.estimation.scores import Correction, Score
 TARGETS = ("all", "treated", "control", "overlap")
 # Where more of the residual than this is corrected, the model's own error is not worth computing.
 NEARLY_SUPPORTED = 0.95
-# Effective rows that got exactly their planned action, below which rows that came near count too.
-ENOUGH_MATCHES = 100
-SELDOM_DOSED = 0.1  # of a continuous dose's overall share, below which it is partly extrapolated
 
 
 @dataclass(frozen=True)
@@ -32,65 +27,42 @@ class MeanOutcome:
     def score(self, nuisance: Nuisance) -> Score:
         plan = nuisance.log.given(self.option, self.dose)
         raw, clipped = nuisance.probability(plan.option)
-        doses = nuisance.models[0].logging.doses
 
         def of_fold(models: Models, log: Log, rows: Tensor) -> list[Tensor]:
-            planned, logging = log.given(plan.option[rows], plan.dose[rows]), models.logging
-            ever = torch.cat([log.weight.new_ones(1), logging.option.shares.to(log.weight)]) > NEVER
-            covered = ever[planned.option] & nuisance.had_a_chance[rows] & (raw[rows] > 0)
-            covered |= (log.option == planned.option) & (raw[rows] == 1)
-            weight = (log.option == planned.option) / clipped[rows]
-            supported = raw[rows] / clipped[rows]
-            if doses is not None and planned.treated.any():
-                chance, safe = logging.dose_probability(
-                    log.given(planned.option, log.dose), planned.dose
-                )
-                same = doses.bin_of(log.dose) == doses.bin_of(planned.dose)
-                weight = weight * (same / safe).where(planned.treated, 1.0)
-                if not doses.discrete:
-                    usual = doses.shares.to(safe)[doses.bin_of(planned.dose)]
-                    safe = safe.maximum(SELDOM_DOSED * usual)
-                supported = supported * (chance / safe).where(planned.treated, 1.0)
-                covered &= doses.covers(planned.dose) | ~planned.treated
-            weight, supported = weight * covered, supported * covered
-            error, far = torch.zeros_like(log.y), supported < NEARLY_SUPPORTED
+            planned = log.given(plan.option[rows], plan.dose[rows])
+            matches = Matches.of(models.logging, log, planned, (raw[rows], clipped[rows]))
+            error, far = torch.zeros_like(log.y), matches.supported < NEARLY_SUPPORTED
             if far.any():
                 spreads = [mixture.moments(planned[far])[1].sqrt() for mixture in models.outcomes]
-                error[far] = (1 - supported[far, None]) * torch.stack(spreads, 1)
-            return [models.stacked(planned), weight, supported, error, covered]
+                error[far] = (1 - matches.supported[far, None]) * torch.stack(spreads, 1)
+            return [models.stacked(planned), error, *matches]
 
-        predicted, weight, supported, error, covered = nuisance.each(of_fold)
+        predicted, error, weight, supported, covered = nuisance.each(of_fold)
         correction = Correction(weight, nuisance.residual, supported, error, weight != 0)
-        is_smooth = bool(plan.treated.any()) and _lacks_matches(nuisance, weight)
-        if (is_smooth or nuisance.needs_balancing) and covered.any():
-            is_constant = len(plan.options) <= 2 and plan.dose.min() == plan.dose.max()
-            balanced = nuisance.balancer.toward(
-                plan,
-                nuisance.gains(predicted),
-                covered,
-                weight * ~plan.treated if is_smooth else weight,
-                is_smooth and not is_constant,
-            )
-            mass = nuisance.log.weight / nuisance.log.weight.sum()
-            predicted += mass * balanced.weight @ nuisance.wobble - nuisance.roughness(plan)
-            correction = replace(
-                correction,
-                weight=balanced.weight,
-                residual=nuisance.residual + nuisance.logged_roughness,
-                extrapolation_error=error + balanced.own_imbalance * nuisance.noise,
-                is_evidence=nuisance.log.treated if is_smooth else correction.is_evidence,
-                imbalance=balanced.imbalance.outer(nuisance.noise),
-            )
+        log, doses = nuisance.log, nuisance.models[0].logging.doses
+        is_smooth = bool(plan.treated.any()) and lacks_matches(log, doses, weight)
+        if not (is_smooth or nuisance.needs_balancing) or not covered.any():
+            return Score(nuisance, predicted, (correction,), _bounds(nuisance))
+
+        is_constant = len(plan.options) <= 2 and plan.dose.min() == plan.dose.max()
+        balanced = nuisance.balancer.toward(
+            plan,
+            nuisance.gains(predicted),
+            covered,
+            start=weight * ~plan.treated if is_smooth else weight,
+            is_near=is_smooth and not is_constant,
+        )
+        wobble = log.weight * balanced.weight @ nuisance.wobble / log.weight.sum()
+        correction = replace(
+            correction,
+            weight=balanced.weight,
+            residual=nuisance.residual + nuisance.logged_roughness,
+            extrapolation_error=error + balanced.own_imbalance * nuisance.noise,
+            is_evidence=log.treated if is_smooth else correction.is_evidence,
+            imbalance=balanced.imbalance.outer(nuisance.noise),
+        )
+        predicted = predicted + wobble - nuisance.roughness(plan)
         return Score(nuisance, predicted, (correction,), _bounds(nuisance))
-
-
-def _lacks_matches(nuisance: Nuisance, weight: Tensor) -> bool:
-    """Whether too few rows got exactly their planned action to weight those alone."""
-    log, doses = nuisance.log, nuisance.models[0].logging.doses
-    if doses is not None and not doses.discrete:
-        return True
-    actions = (len(log.options) - 1) * (len(doses.values) if doses else 1)
-    return actions > MAX_ARMS and effective_size(log.weight * weight) < ENOUGH_MATCHES
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from causal_ppl.frames.log import Log
 from causal_ppl.frames.schema import Schema
 from causal_ppl.frames.treatments import Action
 from causal_ppl.inference.assignment.propensities import LoggingPolicy, fit_logging_policy
-from causal_ppl.inference.ensemble.learning import Recipe, synthesise
+from causal_ppl.inference.ensemble.learning import synthesise
 from causal_ppl.inference.ensemble.mixture import Mixture
+from causal_ppl.inference.ensemble.searches import Recipe
 from causal_ppl.inference.estimation.user_models import UserFits, UserModels
 from causal_ppl.models.families import Family, choose_family
 from causal_ppl.models.grammar import Grammar

@@ -40,7 +40,10 @@ class Term(NamedTuple):
     def sizes(self, log: Log) -> tuple[int, ...]:
         if not self.groupings:
             return (int(self.codes(log).max()) + 1,)
-        return tuple(log.groupings[place].size for place in self.groupings)
+        assert log.levels is not None
+        return tuple(
+            max(log.groupings[p].size, int(log.levels[:, p].max()) + 1) for p in self.groupings
+        )
 
     def name(self, log: Log) -> str:
         places = self.groupings or cluster_terms(log)[0].groupings

@@ -1,0 +1,92 @@
+"""What a first search shows about the family: saturation, unequal noise, and the clusters."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import optimize
+from torch import Tensor
+
+from causal_ppl.inference.ensemble.ceilings import with_ceilings
+from causal_ppl.inference.ensemble.mixture import Mixture
+from causal_ppl.inference.ensemble.searches import FIRST_ROWS, Recipe, affine_and_rules, prepare
+from causal_ppl.inference.fitting import jacobians
+from causal_ppl.inference.fitting.gauss_newton import Fit
+from causal_ppl.inference.search.expansion import MARGIN, Tree, opening
+from causal_ppl.inference.search.scoring import Scorer
+from causal_ppl.models.families import Amount, Family, Saturating, Spread
+from causal_ppl.models.likelihood import Likelihood
+from causal_ppl.models.operators import Exp
+
+# Noise is taken to vary if that gains this many nats a row, as when its scale varies by a seventh.
+UNEQUAL_NOISE = 0.02
+# An outcome is tried under a saturating link if its range is under this many standard deviations.
+# A few hundred Normal draws already span more.
+BOUNDED_RANGE = 5.5
+
+
+def saturating(
+    best: Fit,
+    scorer: Scorer,
+    y: Tensor,
+    recipe: Recipe,
+    parents: tuple[int, ...],
+    rng: np.random.Generator,
+) -> Saturating | None:
+    """A saturating link, if the opening program under it beats the best program without."""
+    sample = scorer.rules.likelihood
+    plain = sample.family
+    is_bounded = y.max() - y.min() < BOUNDED_RANGE * y.std()
+    if not (plain.is_quadratic and is_bounded and recipe.grammar.has("saturation")):
+        return None
+    family = Saturating.of(y)
+    linked = Likelihood.of(sample.log, plain.decode(sample.y), family)
+    fit = Tree((), linked).best_fits([opening(prepare(linked, recipe, parents, rng))])[0]
+    units = float(sample.log.weight.sum()) * np.log(family.unit / plain.scale)
+    return family if fit.score + units + Exp.cost + MARGIN < best.score else None
+
+
+def with_own_noise(fit: Fit, likelihood: Likelihood, rng: np.random.Generator) -> Family | None:
+    """The family with the noise that this fit leaves, if that is not what the search assumed."""
+    family = likelihood.family
+    if isinstance(family, Amount):
+        judged = family.around(jacobians.values(fit.program, fit.mean, likelihood), likelihood.y)
+        return None if 0.8 < judged.dispersion / family.dispersion < 1.25 else judged
+    spread = None if family.name in ("bernoulli", "count") else _spread(fit, likelihood, rng)
+    return None if spread is None else replace(family, spread=spread)
+
+
+def _spread(fit: Fit, likelihood: Likelihood, rng: np.random.Generator) -> Spread | None:
+    """How the size of the residuals varies between subjects, if it clearly does."""
+    likelihood = likelihood.sample(FIRST_ROWS)
+    score, information = likelihood.score(
+        jacobians.values(fit.program, fit.mean, likelihood), fit.noise
+    )
+    size = (score / (information * likelihood.log.weight).sqrt()).abs()
+    model = affine_and_rules(replace(likelihood.log, groupings=()), size, Amount.of(size), rng)
+    log_scale = Spread(model.program, model.mean).log_scale(likelihood.inputs)
+    usual = float((2 * log_scale).exp().mean())
+    # For Normal noise, the expected gain per row over equal noise.
+    gain = np.log(usual) / 2 - float(log_scale.mean())
+    clear = gain * len(size) > model.loss - model.training_loss + model.cost
+    return Spread(model.program, model.mean, usual) if gain > UNEQUAL_NOISE and clear else None
+
+
+def finished(mixture: Mixture, likelihood: Likelihood) -> Mixture:
+    """Bound the exponentials and, under a link, average over the clusters' intercepts.
+
+    Those need not be Normal, so their mean is set to reproduce the mean outcome.
+    """
+    mixture, log = with_ceilings(mixture, likelihood), likelihood.log
+    family, fit = mixture.family, mixture.fits[0]
+    if log.cluster is None or not family.link:
+        return mixture
+    value = jacobians.values(fit.program, fit.mean, likelihood)
+    sd = 0.0 if family.link == "log" else fit.noise.cluster_variance**0.5  # there, a mere factor
+
+    def excess(shift: float) -> float:
+        means = replace(family, intercepts=(shift, sd)).average(value)
+        return abs(float(log.weight @ (means - family.decode(likelihood.y))))
+
+    shift = float(optimize.minimize_scalar(excess, bounds=(-8, 8)).x)
+    ceiling = family.ceiling + shift * (family.link == "log")
+    return replace(mixture, family=replace(family, intercepts=(shift, sd), ceiling=ceiling))
