@@ -11,7 +11,6 @@ from scipy import special
 from torch import Tensor
 
 from causal_ppl.frames.actions import Actions
-from causal_ppl.frames.covariates import FLAGGED_LEVELS
 from causal_ppl.frames.features import Feature
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.schema import Schema
@@ -19,7 +18,7 @@ from causal_ppl.inference.assignment.propensities import LoggingPolicy
 from causal_ppl.inference.assignment.weights import effective_size, pareto_k
 from causal_ppl.inference.estimation.estimates import Estimate
 from causal_ppl.inference.estimation.nuisance import Nuisance
-from causal_ppl.inference.search.level_screening import Between, Term, single_terms
+from causal_ppl.inference.search.level_screening import Between, single_terms
 
 MAX_UNSUPPORTED, MIN_EFFECTIVE_SHARE = 0.02, 0.2
 MAX_IMBALANCE = 0.1
@@ -73,7 +72,7 @@ def _arm_support(logging: LoggingPolicy, log: Log, several: bool) -> Tensor:
 def _dose_support(logging: LoggingPolicy, log: Log) -> Tensor:
     assert logging.doses is not None
     option, points = log.option[:, None], logging.doses.points.to(log.dose)[None]
-    return logging.dose_support(log.x, option, log.options[option], points)[:, 0]
+    return logging.dose_support(log, option, log.options[option], points)[:, 0]
 
 
 def _decisions(nuisance: Nuisance, actions: Actions) -> Iterator[Decision]:
@@ -212,8 +211,8 @@ def _by_level(decision: Decision, amount: Tensor) -> Iterator[tuple[str, float, 
     After is under the weights that estimates use, which balance outright the levels that need it.
     """
     log, balanced = decision.log, decision.nuisance.confounding_levels
-    flagged = (t for t in single_terms(log, declared_only=True) if not _is_flagged(t, log))
-    terms = list(dict.fromkeys([*flagged, *balanced]))
+    labels = (t for t in single_terms(log, declared_only=True) if not t.is_flagged(log))
+    terms = list(dict.fromkeys([*labels, *balanced]))
     if not terms:
         return
     before, after = (w * _deviations(amount.double(), w) for w in (log.weight, decision.weight))
@@ -230,13 +229,6 @@ def _by_level(decision: Decision, amount: Tensor) -> Iterator[tuple[str, float, 
             last,
             last / size if last else tests[1].sd ** 0.5,
         )
-
-
-def _is_flagged(term: Term, log: Log) -> bool:
-    """Whether each level has a flag, and so a row of its own."""
-    grouping = log.groupings[term.groupings[0]]
-    is_short = grouping.size - 1 <= min(len(grouping.common), FLAGGED_LEVELS)
-    return grouping.part == "label" and is_short
 
 
 def balance(nuisance: Nuisance, schema: Schema) -> pd.DataFrame:

@@ -168,6 +168,20 @@ def test_a_policy_is_valued_within_stores():
     assert abs(row.estimate - 1) < 2.5 * row.sd < 0.3
 
 
+def test_stores_that_set_their_own_doses():
+    rng = np.random.default_rng(11)
+    store, traits = rng.integers(60, size=ROWS), rng.normal(size=60)
+    dose = traits[store] + 0.5 * rng.normal(size=ROWS)
+    y = 2 * traits[store] + 0.5 * dose + rng.normal(size=ROWS)
+    table = pd.DataFrame({"store": pd.Categorical(store), "t": dose, "y": y})
+    model = fit(table)
+    row = model.average_slope().iloc[0]
+    assert abs(row.estimate - 0.5) < 2.5 * row.sd < 0.15
+    supported = model.predict(table, -1.0).supported
+    assert supported[traits[store] > 1].mean() < 0.1
+    assert supported[np.abs(traits[store] + 1) < 0.4].all()
+
+
 def test_many_weak_confounders_are_balanced_and_the_effect_is_moved():
     rng = np.random.default_rng(8)
     x = rng.normal(size=(300, 100))

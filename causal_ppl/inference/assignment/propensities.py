@@ -12,12 +12,14 @@ from causal_ppl.frames.log import KnownPropensities, Log
 from causal_ppl.inference.assignment.choice_model import ChoiceFit, fit_choices
 from causal_ppl.inference.assignment.dose_ranges import DoseRanges
 from causal_ppl.inference.assignment.exclusions import Exclusions
+from causal_ppl.inference.assignment.level_traits import learn_traits, with_traits
 from causal_ppl.inference.assignment.weights import FLOOR, clipped
 from causal_ppl.inference.ensemble.mixture import Mixture
 from causal_ppl.inference.ensemble.model_averaging import single
 from causal_ppl.inference.ensemble.searches import affine_and_rules
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.models.families import Bernoulli, Family
+from causal_ppl.models.levels import Levels
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.primitive import Leaf
 from causal_ppl.models.propensity import DosePropensity
@@ -46,6 +48,7 @@ class LoggingPolicy:
     uniform_dose: bool = False
     uniform_option: bool = False
     exclusions: Exclusions | None = None
+    traits: tuple[Levels, ...] = ()
     blend: Callable[[Log, Tensor], Tensor] | None = None  # with a user's model; never saved
 
     @property
@@ -104,13 +107,17 @@ class LoggingPolicy:
             return torch.ones_like(log.treated)
         return self.exclusions.certain(log).isnan()
 
+    def columns(self, log: Log) -> Tensor:
+        """What the models of options and doses read of each subject."""
+        return with_traits(log, self.traits)
+
     def options(self, log: Log) -> Tensor:
         """Each option's probability given treatment; shape (rows, options)."""
         known = log.known.options
-        return self.option.probabilities(log.x.double()) if known is None else known
+        return self.option.probabilities(self.columns(log).double()) if known is None else known
 
     def bins(self, x: Tensor, option_columns: Tensor) -> Tensor:
-        """Each dose bin's probability, for rows of the options table that broadcast with `x`."""
+        """Each dose bin's probability, for subjects' `columns` and options' that broadcast."""
         assert self.dose is not None
         shape = np.broadcast_shapes(x.shape[:-1], option_columns.shape[:-1])
         if self.dose.params is None:
@@ -148,9 +155,9 @@ class LoggingPolicy:
     def dose_probability(self, log: Log, dose: Tensor) -> Probabilities:
         """Of the bin of each row's dose, given its option."""
         assert self.doses is not None
-        place = self.doses.bin_of(dose)
+        place, x = self.doses.bin_of(dose), self.columns(log)
         parts = [
-            self.bins(log.x[r].double(), log.options[log.option[r]]).gather(1, place[r, None])[:, 0]
+            self.bins(x[r].double(), log.options[log.option[r]]).gather(1, place[r, None])[:, 0]
             for r in chunks(len(log), 64 + log.options.shape[1])
         ]
         raw = torch.cat(parts)
@@ -197,14 +204,15 @@ class LoggingPolicy:
         return self.options(log) >= FLOOR * shares
 
     def dose_support(
-        self, x: Tensor, option: Tensor, option_columns: Tensor, doses: Tensor
+        self, log: Log, option: Tensor, option_columns: Tensor, doses: Tensor
     ) -> Tensor:
         """Shape (rows, options, doses); `option` and `doses` have a row each, or one in all."""
         assert self.doses is not None and self.ranges is not None
+        x = self.columns(log)
         seen = self.bins(x[:, None], option_columns) >= DOSE_SUPPORT * self.doses.shares.to(x)
         seen = seen & (self.doses.shares.to(x) >= THIN_BIN)
         seen = seen.gather(2, self.doses.bin_of(doses)[:, None].expand(*seen.shape[:2], -1))
-        return seen & self.doses.covers(doses)[:, None] & self.ranges.allows(x, option, doses)
+        return seen & self.doses.covers(doses)[:, None] & self.ranges.allows(log.x, option, doses)
 
     def supports(self, log: Log) -> Tensor:
         """Whether similar subjects were logged with each row's action."""
@@ -215,7 +223,7 @@ class LoggingPolicy:
             treated = treated & self.option_support(part).gather(1, (option - 1).clamp(min=0))[:, 0]
             if self.doses is not None:
                 treated &= self.dose_support(
-                    part.x, option, part.options[option], part.dose[:, None]
+                    part, option, part.options[option], part.dose[:, None]
                 )[:, 0, 0]
             return treated.where(part.treated, untreated)
 
@@ -251,16 +259,18 @@ def fit_logging_policy(
     if like is None and arm is not None and share < 1:
         exclusions = Exclusions.learn(log, arm)
     policy = replace(policy, uniform_option=uniform_option, exclusions=exclusions)
-    treated = log[log.treated.nonzero()[:CHOICE_ROWS, 0]] if len(unlogged) > 1 or doses else log
+    if len(unlogged) == 1 and doses is None:
+        return policy, policy.with_features(log, expected)
+    treated = log[log.treated.nonzero()[:CHOICE_ROWS, 0]]
+    traits, x = learn_traits(treated)
+    policy = replace(policy, traits=traits)
     if len(unlogged) > 1 and not uniform_option:
         chosen, features = treated.option - 1, policy.option.features
-        policy = replace(
-            policy, option=fit_choices(treated.x, chosen, treated.weight, features, rng)
-        )
+        policy = replace(policy, option=fit_choices(x, chosen, treated.weight, features, rng))
     if doses is not None:
         policy = replace(policy, ranges=DoseRanges.learn(treated))
     if doses is not None and not uniform_dose:
-        x = torch.cat([treated.x, treated.options[treated.option, 2:]], 1)
+        x = torch.cat([x, treated.options[treated.option, 2:]], 1)
         chosen, features = doses.bin_of(treated.dose), DosePropensity.describe(doses.points)
         policy = replace(policy, dose=fit_choices(x, chosen, treated.weight, features, rng))
     return policy, policy.with_features(log, expected)

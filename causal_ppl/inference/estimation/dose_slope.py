@@ -17,7 +17,7 @@ def dose_slope(nuisance: Nuisance) -> Estimate:
         logging = models.logging
         assert logging.doses is not None
         points = logging.doses.nodes.mean(1).to(log.dose)
-        chances = logging.bins(log.x.double(), log.options[log.option])
+        chances = logging.bins(logging.columns(log).double(), log.options[log.option])
         outcomes = torch.stack([models.stacked(log.given(1, point))[:, 0] for point in points], 1)
         return [chances @ points, (chances * outcomes).sum(1)]
 

@@ -150,10 +150,11 @@ class ActionValueModel:
         doses = logging.doses.points if logging.doses else x.new_zeros(1)
         option, stands_for = _representatives(logging.option.shares, BASELINE_ACTIONS // len(doses))
         option = 1 + option[None].to(subjects.option)
-        chance = logging.option.probabilities(subjects.x)[:, option[0] - 1, None]
+        columns = logging.columns(subjects)
+        chance = logging.option.probabilities(columns)[:, option[0] - 1, None]
         chance = chance * stands_for.to(chance)[:, None]
         if logging.doses:
-            chance = chance * logging.bins(subjects.x[:, None], subjects.options[option])
+            chance = chance * logging.bins(columns[:, None], subjects.options[option])
         means = self._means(x, subjects.options, option, doses) * chance
         return means.sum((2, 3), keepdim=True) / chance.sum((1, 2), keepdim=True)
 
@@ -227,12 +228,12 @@ class ActionValueModel:
         if logging.doses:
             columns = action_set.options.to(x)[option]
             allowed = allowed & logging.dose_support(
-                subjects.x, logged[option], columns, action_set.doses.to(x.device)[None]
+                subjects, logged[option], columns, action_set.doses.to(x.device)[None]
             )
         if self.control_dose is not None:
             control = action_set.doses.new_tensor([self.control_dose]).to(x.device)
             comparable = logging.dose_support(
-                subjects.x, option, action_set.options.to(x)[option], control[None]
+                subjects, option, action_set.options.to(x)[option], control[None]
             )
             allowed = allowed & comparable & ((action_set.doses.to(control) - control).abs() > 1e-9)
         effects = self._effects(subjects, x, action_set, option, action_set.doses, baseline)

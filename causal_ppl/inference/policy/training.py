@@ -67,7 +67,7 @@ class Experience:
             inverse = inverse / full.dose_probability(log, log.dose)[1].where(log.treated, 1.0)
             hit = hit & (place[:, None] == torch.arange(len(action_set.doses)).to(place))[:, None]
             chance = chance * acting.bins(
-                action_values.subjects.x[:, None], log.options[action_values.option]
+                acting.columns(action_values.subjects)[:, None], log.options[action_values.option]
             )
             if value_model.control_dose is not None:
                 control = inverse * (

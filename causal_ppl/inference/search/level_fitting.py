@@ -16,7 +16,6 @@ from causal_ppl.inference.search.level_screening import Between, Term
 from causal_ppl.models.levels import Levels
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.operators import Multiply
-from causal_ppl.models.primitive import Primitive
 from causal_ppl.models.readable import Treated
 
 ROUNDS, MOST_ADDITIONS, TOLERANCE = 4, 4, 1e-5
@@ -100,7 +99,8 @@ def with_levels(
             used = variance @ masses[i]
             variance[masses[i] == 0] += is_own * expected[codes[i]].var()  # its actions are unknown
             mean = expected + is_own * intercepts[i]
-            tables.append(_table(term, log, codes[i], mean, variance, used))
+            table = table_of(term, log, codes[i], mean, variance, used)
+            tables.append(Multiply(Treated(), table) if term.gated else table)
         fit = fit_program(bare.with_tables(tables), likelihood, rng, fit.start, steps=2)
     return fit
 
@@ -125,10 +125,10 @@ def _likeliest_variance(intercepts: np.ndarray, masses: np.ndarray, variance: fl
     return float(VARIANCES[gains.argmax()])
 
 
-def _table(
+def table_of(
     term: Term, log: Log, codes: np.ndarray, mean: np.ndarray, variance: np.ndarray, used: float
-) -> Primitive:
-    table = Levels(
+) -> Levels:
+    return Levels(
         name=term.name(log),
         places=tuple(place - len(log.groupings) for place in term.groupings),
         sizes=term.sizes(log),
@@ -137,4 +137,3 @@ def _table(
         spread=float(mean[codes].std()),
         leverage=float(used) / len(log),
     )
-    return Multiply(Treated(), table) if term.gated else table

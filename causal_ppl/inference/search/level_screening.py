@@ -10,6 +10,7 @@ import torch
 from scipy import special
 from torch import Tensor
 
+from causal_ppl.frames.covariates import FLAGGED_LEVELS
 from causal_ppl.frames.log import Log
 from causal_ppl.models.levels import Levels, cell_of
 from causal_ppl.models.program import Program
@@ -48,6 +49,12 @@ class Term(NamedTuple):
     def name(self, log: Log) -> str:
         places = self.groupings or cluster_terms(log)[0].groupings
         return " and ".join(log.groupings[place].name for place in places)
+
+    def is_flagged(self, log: Log) -> bool:
+        """Whether each of its levels has a flag among the covariates."""
+        grouping = log.groupings[self.groupings[0]]
+        is_short = grouping.size - 1 <= min(len(grouping.common), FLAGGED_LEVELS)
+        return grouping.part == "label" and is_short
 
     def codes(self, log: Log) -> np.ndarray:
         if not self.groupings and log.cluster is not None:
