@@ -54,7 +54,7 @@ _ADDED: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("normal", "student", "bernoulli", "count"), _FAMILY),
     "effect_fit": {"region": None},
     "roles": {"costs": (), "subject": None, "policy_covariates": None},
-    "assignment": {"exclusions": None, "traits": ()},
+    "assignment": {"exclusions": None, "traits": (), "knots": ()},
     "ensemble": {"refits": (), "shift": (0.0, 0.0)},
     "schema": {"groupings": ()},
     "covariates": {"gaps": ()},

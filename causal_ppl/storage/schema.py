@@ -72,7 +72,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "models": (Models, "assignment=logging outcomes"),
     "assignment": (
         LoggingPolicy,
-        "treated_share arm option dose doses ranges uniform_dose exclusions traits",
+        "treated_share arm option dose doses ranges uniform_dose exclusions traits knots",
     ),
     "exclusions": (Exclusions, "never always score"),
     "choice_model": (ChoiceFit, "features shares params"),

@@ -32,9 +32,8 @@ def learn_traits(treated: Log) -> tuple[tuple[Levels, ...], Tensor]:
     tables, columns = [], [treated.x]
     for test, term, codes, part in sorted(found, key=lambda item: -item[0].share)[:MOST_TRAITS]:
         known, size = codes > 0, math.prod(term.sizes(treated))
-        counts, sums = (np.bincount(codes, known * own, size) for own in (1.0, part))
-        share = min(test.share, 0.99)
-        counts = counts + (1 - share) / share  # the prior's worth, in rows
+        share, sums = min(test.share, 0.99), np.bincount(codes, known * part, size)
+        counts = np.bincount(codes, known, size) + (1 - share) / share  # the prior counts as rows
         scale = share**-0.5
         tables.append(table_of(term, treated, codes, scale * sums / counts, 1 / counts, 0.0))
         others = np.where(known, (sums[codes] - part) / (counts[codes] - known), 0.0)

@@ -28,6 +28,9 @@ from causal_ppl.runtime import chunks
 THIN_BIN = 0.003  # doses in a bin with a smaller share of the log are not supported
 DOSE_SUPPORT = 0.2  # of a dose's overall share, below which it is unusual for a subject
 FOLDS = 5
+# The baseline may be any smooth curve in the propensity's logit, as bumps at these knots. Otherwise
+# its bends pass for an effect where one arm is rare. With fewer rows, two slopes must do.
+KNOTS, CURVED_ROWS = (-3.0, -1.5, 0.0, 1.5, 3.0), 2_000
 CHOICE_ROWS = 200_000  # treated rows, from which candidates' and doses' chances are learned
 NEVER = 1e-9  # an option with a smaller share was never logged
 SURELY_LOGGED = 10  # rows per candidate, at which under 1 in 20,000 of them is missed by chance
@@ -49,6 +52,7 @@ class LoggingPolicy:
     uniform_option: bool = False
     exclusions: Exclusions | None = None
     traits: tuple[Levels, ...] = ()
+    knots: tuple[float, ...] = ()
     blend: Callable[[Log, Tensor], Tensor] | None = None  # with a user's model; never saved
 
     @property
@@ -83,7 +87,9 @@ class LoggingPolicy:
         columns = [expected]
         if self.has_control:
             share = expected.new_tensor(self.treated_share)
-            columns = [torch.logit(expected, eps=0.005) - share.logit(), 4 * (expected - share)]
+            logit = torch.logit(expected, eps=0.005) - share.logit()
+            bumps = (2 * torch.exp(-((logit - knot) ** 2) / 2) for knot in self.knots)
+            columns = [*bumps, logit, 4 * (expected - share)]
         return replace(log, propensity=torch.stack(columns, 1).float())
 
     def treated(self, log: Log) -> Tensor:
@@ -240,7 +246,7 @@ def fit_logging_policy(
 ) -> tuple[LoggingPolicy, Log]:
     """Learn the logging policy. Also returns the log with its out-of-fold propensity columns.
 
-    It keeps the exclusions of the policy that it is `like`, so that both leave out the same rows.
+    It keeps the exclusions and knots of a policy that it is `like`, so the two can be combined.
     """
     share = (
         float((log.weight * log.treated).sum() / log.weight.sum()) if not log.treated.all() else 1.0
@@ -258,7 +264,8 @@ def fit_logging_policy(
     exclusions = like.exclusions if like else None
     if like is None and arm is not None and share < 1:
         exclusions = Exclusions.learn(log, arm)
-    policy = replace(policy, uniform_option=uniform_option, exclusions=exclusions)
+    knots = like.knots if like else KNOTS * (len(log) >= CURVED_ROWS)
+    policy = replace(policy, uniform_option=uniform_option, exclusions=exclusions, knots=knots)
     if len(unlogged) == 1 and doses is None:
         return policy, policy.with_features(log, expected)
     treated = log[log.treated.nonzero()[:CHOICE_ROWS, 0]]
