@@ -5,6 +5,7 @@ Together they stand for the ways in which an outcome model may be wrong about an
 
 import numpy as np
 import torch
+from scipy.interpolate import PchipInterpolator
 
 from causal_ppl.frames.doses import Doses
 from causal_ppl.frames.log import Log
@@ -13,6 +14,7 @@ from causal_ppl.frames.log import Log
 # steps and kinks that may be false. What differs between subjects averages to something smoother.
 FINE, COARSE = (32, 0.15), (12, 0.5)
 MOST_TRAITS = 20
+QUANTILES = np.array([0, 0.04, 0.15, 0.35, 0.65, 0.85, 0.96, 1])
 
 
 def dose_places(doses: Doses, log: Log) -> np.ndarray:
@@ -28,7 +30,12 @@ def dose_places(doses: Doses, log: Log) -> np.ndarray:
     points, place = np.unique(nodes, return_inverse=True)
     ranks = np.bincount(place.ravel(), ranks.ravel()) / np.bincount(place.ravel())
     dose, ends = log.dose.cpu().numpy(), [doses.lower[0], doses.upper[-1]]
-    return (np.interp(dose, points, ranks) + np.interp(dose, ends, [0, 1])) / 2
+    linear = np.interp(dose, ends, [0, 1])
+    # Through a few quantiles only: chance gaps between doses would make a smooth response rough.
+    knots, first = np.unique(np.interp(QUANTILES, ranks, points), return_index=True)
+    if len(knots) < 2:
+        return linear
+    return (PchipInterpolator(knots, QUANTILES[first])(dose.clip(knots[0], knots[-1])) + linear) / 2
 
 
 def _waves(position: np.ndarray, count: int, length: float, span: float) -> np.ndarray:
