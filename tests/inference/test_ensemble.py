@@ -142,13 +142,13 @@ def test_wide_networks_are_taken_only_where_the_rows_call_for_them(two_refits, t
         return np.abs(d.x0 + d.x1 - d.x2) - np.maximum(d.x3 - d.x4, 0)
 
     def outcome(d, rng):
-        return np.abs(d.x1 + d.x4) + d.t * kinked(d) + 0.3 * rng.normal(size=len(d))
+        return np.abs(d.x1 + d.x4) + d.t * kinked(d) + 0.1 * rng.normal(size=len(d))
 
     table = experiment(outcome, n=9000, d=5)
     model = fit(table)
     effect = model.effect(table)
     assert "network(" in str(model.program_)
-    assert np.sqrt(np.mean((effect.estimate - kinked(table)) ** 2)) < 0.1
+    assert np.sqrt(np.mean((effect.estimate - kinked(table)) ** 2)) < 0.06
     model.save(tmp_path / "model")
     assert_frame_equal(cp.load(tmp_path / "model").effect(table), effect)
     plain = experiment(lambda d, rng: d.x0 + d.t + rng.normal(size=len(d)), n=9000, d=5)

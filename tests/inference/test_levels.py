@@ -144,7 +144,7 @@ def test_the_gap_between_two_columns(kind):
     table = confounded(rng, np.abs(gap - 7) / 2 - 2, **pair)
     table.loc[::50, "a"] = None
     model = fit(table)
-    assert "(b - a)" in str(model.program_)
+    assert (1, "(b - a)") in model.balance().index
     assert model.average_effect().estimate.iloc[0] == pytest.approx(1, abs=0.15)
 
 
