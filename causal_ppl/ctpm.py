@@ -169,6 +169,8 @@ class CTPM(Estimator):
             held = log.folds(3, np.random.default_rng(seed + 2)) == 0
             whole = fit_arms(log, np.random.default_rng(seed + 4))
             check_overlap(schema, whole, log)
+            # A curve in the propensity raised regret: it can stand in for a baseline network.
+            whole = replace(whole, knots=())
             learner = replace(learner, learner=replace(learner.learner, whole=whole))
             first = learner.fit(log[~held], seed, None, bar)
             first = replace(first, models=stack(Nuisance.of(log[held], first.models)).models[0])
