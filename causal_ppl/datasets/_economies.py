@@ -131,6 +131,43 @@ RESERVED = {
     ),
 }
 
+
+def _direction(x: np.ndarray, k: int) -> Any:
+    """A fixed blend of all covariates, with about unit variance."""
+    weights = np.random.default_rng(k).normal(size=len(x))
+    return np.tensordot(weights / np.linalg.norm(weights), x, 1)
+
+
+def _dense_waves(x: np.ndarray, c: np.ndarray, d: np.ndarray) -> Any:
+    u = [_direction(x, k) for k in range(4)]
+    taste = np.sin(1.5 * u[0]) * c[0] + (np.abs(u[1]) - 0.8) * c[1] + np.tanh(u[2] * u[3])
+    return (1.2 + taste) * d * (2.6 - 1.8 * d)
+
+
+def _dense_dose(x: np.ndarray, c: np.ndarray, d: np.ndarray) -> Any:
+    u = [_direction(x, k) for k in range(4, 8)]
+    size = 1.6 + np.cos(1.5 * u[0]) + 0.8 * np.tanh(u[1] ** 2 - 1)
+    return size * _bump(d, 0.5 + 0.3 * np.tanh(u[2] * u[3]), 0.2)
+
+
+def _dense_match(x: np.ndarray, c: np.ndarray, d: np.ndarray) -> Any:
+    u = [_direction(x, k) for k in range(8, 12)]
+    wish = 1.5 * np.tanh(u[0]), u[1] ** 2 - 1, 1.5 * np.sin(u[2] + u[3])
+    return 3.5 * np.exp(-sum((own - c[k]) ** 2 for k, own in enumerate(wish)) / 3)
+
+
+DENSE = {
+    "dense_waves": Economy(_dense_waves, _price, n_covariates=15, n_offers=12),
+    "dense_dose": Economy(_dense_dose, _flat_price, n_covariates=15),
+    "dense_match": Economy(
+        _dense_match,
+        lambda x, c, d: 0.8 * np.exp(0.35 * c[3] + 0.15 * np.tanh(x[0])),
+        n_covariates=15,
+        n_offers=10,
+        dosed=False,
+    ),
+}
+
 SMALL = {
     "simple": Economy(
         lambda x, c, d: 0.6 + 1.5 * np.tanh(x[1]) + 0.5 * x[4],

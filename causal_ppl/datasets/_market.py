@@ -12,12 +12,13 @@ from scipy import stats
 from scipy.special import expit, softmax
 
 from ._allocation import allocate
-from ._economies import DEVELOPMENT, RESERVED, SMALL, Economy
+from ._economies import DENSE, DEVELOPMENT, RESERVED, SMALL, Economy
 from ._surfaces import correlated
 
 MARKETS = tuple(DEVELOPMENT)
 RESERVED_MARKETS = tuple(RESERVED)
-_ALL = DEVELOPMENT | RESERVED | SMALL
+DENSE_MARKETS = tuple(DENSE)
+_ALL = DEVELOPMENT | RESERVED | DENSE | SMALL
 _FEATURES = ["f1", "f2", "f3", "f4"]
 _ORACLE_DOSES = np.linspace(0, 1, 51)
 _CELLS = 2_000_000  # rows × actions held at once

@@ -80,7 +80,9 @@ def test_bad_arguments_name_the_valid_ones(call, message):
         call()
 
 
-@pytest.mark.parametrize("name", [*datasets.MARKETS, *datasets.RESERVED_MARKETS, *SMALL_MARKETS])
+@pytest.mark.parametrize(
+    "name", [*datasets.MARKETS, *datasets.RESERVED_MARKETS, *datasets.DENSE_MARKETS, *SMALL_MARKETS]
+)
 def test_a_log_agrees_with_its_propensities_and_effects(name):
     market = make_market(name, 10_000)
     log, treated = market.log, market.log.query("treated == 1")
