@@ -6,8 +6,8 @@ import pandas as pd
 import causal_ppl as cp
 from causal_ppl.frames.schema import Roles, Schema
 from causal_ppl.inference.ensemble.searches import Recipe, prepare
-from causal_ppl.inference.search.astar import search
-from causal_ppl.inference.search.expansion import MARGIN, Tree, opening
+from causal_ppl.inference.search.astar import MARGIN, search
+from causal_ppl.inference.search.expansion import Tree, opening
 from causal_ppl.models import Grammar
 from causal_ppl.models.families import Family
 from causal_ppl.models.likelihood import Likelihood

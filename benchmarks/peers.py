@@ -35,7 +35,7 @@ class _Boosted(BaseEstimator):
     def __init__(self, leaves: tuple[int, ...] = (4, 16)):
         self.leaves = leaves
 
-    def fit(self, x: np.ndarray, y: np.ndarray) -> "_Boosted":
+    def fit(self, x: np.ndarray, y: np.ndarray) -> _Boosted:
         import lightgbm as lgb
 
         y = np.ravel(y)

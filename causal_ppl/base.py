@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
 from numbers import Integral
-from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
+from typing import Any, ClassVar, Concatenate
 
 import numpy as np
 import torch
@@ -23,15 +23,14 @@ from causal_ppl.queries.analysis import Analysis
 from causal_ppl.reporting import pages
 from causal_ppl.runtime import default_modes
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-
-def method(query: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate["Estimator", P], T]:
+def method[**P, T](
+    query: Callable[Concatenate[Any, P], T],
+) -> Callable[Concatenate[Estimator, P], T]:
     """A function of `causal_ppl.queries` as a method of a fitted estimator."""
 
     @wraps(query)
-    def bound(self: "Estimator", /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def bound(self: Estimator, /, *args: P.args, **kwargs: P.kwargs) -> T:
         with default_modes():
             return query(self._analysis, *args, **kwargs)
 

@@ -22,7 +22,7 @@ from causal_ppl.inference.estimation.recentring import recentred
 from causal_ppl.inference.estimation.user_models import UserModels, note_shares
 from causal_ppl.inference.fitted import Fitted
 from causal_ppl.inference.fitting import nuts
-from causal_ppl.models.families import FAMILIES, choose_family
+from causal_ppl.models.family_names import FAMILIES, choose_family
 from causal_ppl.models.grammar import FIXED_PROGRAMS, Grammar, bind
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.primitive import Primitive

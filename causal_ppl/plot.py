@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -37,7 +37,6 @@ __all__ = [
     "sensitivity",
 ]
 
-T = TypeVar("T")
 EMBEDDED_ROWS = 2_000
 
 
@@ -49,7 +48,7 @@ def _axes(ax: "Axes | None", size: tuple[float, float] = (5.6, 3.6)) -> "Axes":
     return pyplot.subplots(figsize=size, layout="constrained")[1]
 
 
-def _require(model: T, kind: type) -> T:
+def _require[T](model: T, kind: type) -> T:
     if not isinstance(model, kind):
         wanted = "NESTER or CTPM" if kind is Estimator else kind.__name__
         raise TypeError(f"This plot needs a fitted {wanted}, not a {type(model).__name__}.")

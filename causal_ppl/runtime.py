@@ -10,15 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import joblib
 import numpy as np
 import pyro
 import torch
 from tqdm.auto import tqdm
-
-T = TypeVar("T")
 
 CHUNK_CELLS = 2_000_000
 # Pyro's handlers and settings, and torch's generators, belong to the process.
@@ -111,7 +109,7 @@ def progress_bar(label: str, show: bool, total: int | None = None) -> tqdm:
     return _Bar(desc=label, total=total, disable=not show, delay=2, leave=False, unit="step")
 
 
-def run_all(
+def run_all[T](
     work: Callable[..., T], tasks: Sequence[tuple[Any, ...]], n_jobs: int | None, bar: tqdm | None
 ) -> list[T]:
     """Apply `work` to each task through joblib, on whichever backend the caller has chosen."""
@@ -139,6 +137,6 @@ def _pool(n_jobs: int | None) -> joblib.Parallel:
     return pool
 
 
-def _run(work: Callable[..., T], task: tuple[Any, ...]) -> tuple[T, list[str]]:
+def _run[T](work: Callable[..., T], task: tuple[Any, ...]) -> tuple[T, list[str]]:
     with default_modes(), taking_notes() as notes:
         return work(*task), notes

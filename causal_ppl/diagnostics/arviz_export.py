@@ -154,7 +154,7 @@ class ProgramDraws:
     flats: Mapping[str, Tensor]
 
     @classmethod
-    def of(cls, mixture: Mixture, fit: Fit, names: Names, draws: int, seed: int) -> "ProgramDraws":
+    def of(cls, mixture: Mixture, fit: Fit, names: Names, draws: int, seed: int) -> ProgramDraws:
         rng, chains = np.random.default_rng(seed), mixture.chains if fit is mixture.best else None
         if chains is None:
             # One chain, so that ArviZ gives no R-hat for draws that are independent anyway.
@@ -211,9 +211,9 @@ class ProgramDraws:
         """
         mixture, rng, count = self.mixture, self.export.rng, self.export.count
         shares = [refit.weight for refit in mixture.refits]
-        part = rng.choice(len(shares) or 1, count, p=shares or None)
+        part = torch.from_numpy(rng.choice(len(shares) or 1, count, p=shares or None))
         sign = log.weight.new_tensor(rng.choice([-1.0, 1.0], (count, 1)))
-        own = rng.choice(len(mixture.fits), count, p=mixture.weights)
+        own = torch.from_numpy(rng.choice(len(mixture.fits), count, p=mixture.weights))
         seeds, effects = [draw_seed(rng) for _ in mixture.fits], []
         for action in actions:
             sides = [log.given(*side) for side in (action, baseline)]

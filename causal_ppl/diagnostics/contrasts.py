@@ -46,7 +46,7 @@ class Contrast:
         action: Action,
         baseline: Action,
         target: str = "all",
-    ) -> "Contrast":
+    ) -> Contrast:
         """The effect on the only outcome of giving everyone the same action."""
         everyone = StochasticPlan.constant(nuisance.log, *action)
         ones = nuisance.log.weight.new_ones(1)
@@ -61,7 +61,7 @@ class Contrast:
         )
 
     @classmethod
-    def planned(cls, evaluator: Evaluator, plan: Plan, gradient: Tensor) -> "Contrast":
+    def planned(cls, evaluator: Evaluator, plan: Plan, gradient: Tensor) -> Contrast:
         """The gain from a plan's actions, under this gradient of the objective."""
         gradient, outcomes = gradient.to(plan.effects), len(evaluator.decision.goal.outcomes)
         return cls(
@@ -130,11 +130,11 @@ class Contrast:
     def mean_predicted(self, inside: Tensor | float = 1.0) -> float:
         return float(mean_of(self.predicted, self.weight * inside))
 
-    def at_dose(self, dose: float) -> "Contrast":
+    def at_dose(self, dose: float) -> Contrast:
         doses = torch.full_like(self.action.dose, dose)
         return replace(self, action=replace(self.action, dose=doses), forecast=None)
 
-    def on(self, rows: Tensor, log: Log) -> "Contrast":
+    def on(self, rows: Tensor, log: Log) -> Contrast:
         """The same actions for some of the rows, as if those were this `log`."""
         nuisance = replace(self.nuisance.only(rows), log=log)
         action = self.action[rows]

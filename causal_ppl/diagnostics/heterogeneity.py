@@ -103,8 +103,8 @@ def _rate(contrast: Contrast) -> Iterator[Row]:
             replace(p, unseen_error=overall.unseen_error) if np.isinf(p.sd) else p for p in curve
         ]
         yield "rate", name, Estimate.weighted_sum(weights, parts), float(np.dot(weights, forecasts))
-    for share, point, forecast in zip(SHARES.tolist(), curve, forecasts, strict=True):
-        yield "curve", share, point, forecast
+    for point in zip(SHARES.tolist(), curve, forecasts, strict=True):
+        yield "curve", *point
 
 
 def _calibration(contrast: Contrast) -> Iterator[Row]:

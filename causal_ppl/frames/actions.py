@@ -29,7 +29,7 @@ class Arms:
     labels: tuple[Any, ...]
 
     @classmethod
-    def learn(cls, column: pd.Series, control: Any) -> "Arms":
+    def learn(cls, column: pd.Series, control: Any) -> Arms:
         name = column.name
         codes, spellings = columns.distinct(column)
         codes, by_key = columns.merged(codes, spellings)
@@ -96,7 +96,7 @@ class Actions:
         candidate: Hashable | None,
         features: Sequence[Hashable],
         catalogue: Any,
-    ) -> "Actions":
+    ) -> Actions:
         treated = _arm_codes(frame, arms) > 0
         labels: tuple[Any, ...] = arms.labels[1:] if arms else (None,)
         if candidate is not None and len(labels) > 1:
@@ -124,7 +124,7 @@ class Actions:
 
     def _with_catalogue(
         self, logged: pd.Series, features: Sequence[Hashable], catalogue: Any
-    ) -> "Actions":
+    ) -> Actions:
         seen = _in_order(columns.read_labels(logged)[1])
         columns.refuse_missing(logged.name, columns.is_blank(logged), "candidate of treated rows")
         if catalogue is None:
@@ -148,7 +148,7 @@ class Actions:
         flagged = seen if len(seen) <= FLAGGED_CANDIDATES or not describe.features else []
         return replace(self, describe=describe, flagged=tuple(flagged))._offering(catalogue)
 
-    def restricted(self, candidates: Any) -> tuple["Actions", Tensor]:
+    def restricted(self, candidates: Any) -> tuple[Actions, Tensor]:
         """These actions with a list of known ids, or with another catalogue.
 
         Also gives each option's number among the present ones, or -1 if it is new.
@@ -173,7 +173,7 @@ class Actions:
             [0, *(place.get(level_key(label), -1) for label in offered.labels)]
         )
 
-    def _offering(self, catalogue: pd.DataFrame) -> "Actions":
+    def _offering(self, catalogue: pd.DataFrame) -> Actions:
         features = self.describe.encode(catalogue, "catalogue")[0]
         labels = tuple(catalogue.index.tolist())
         return replace(self, labels=labels, options=self._table(labels, features))

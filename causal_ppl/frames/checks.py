@@ -97,12 +97,13 @@ def _refuse_separation(log: Log, schema: Schema) -> None:
     apart = ((low[1:] > high[0]) | (high[1:] < low[0])).all(0)
     if apart.any():
         source = schema.covariates.features[int(apart.nonzero()[0])].source
-        raise no_overlap(source, schema.roles.treatment)
+        treatment = schema.roles.treatment
+        raise no_overlap(f"covariate {source!r} determines {treatment!r}", treatment)
 
 
-def no_overlap(covariate: object, treatment: object) -> ValueError:
+def no_overlap(cause: str, treatment: object) -> ValueError:
     return ValueError(
-        f"There is no overlap: covariate {covariate!r} determines {treatment!r}, so no treated row "
-        "has a comparable control. Remove it if it is a copy or a result of the treatment; "
-        "otherwise these rows cannot show the effect."
+        f"There is no overlap: {cause}, so next to no treated row has a comparable control. "
+        f"Remove any covariate that is a copy or a result of {treatment!r}; otherwise these rows "
+        "cannot show the effect."
     )

@@ -106,7 +106,7 @@ class Covariates:
     @classmethod
     def learn(
         cls, frame: pd.DataFrame, names: Sequence[Hashable], group: int = MIN_GROUP
-    ) -> "Covariates":
+    ) -> Covariates:
         encoders = {name: _learn_encoder(frame[name], group) for name in names}
         learned = cls(
             tuple(encoder for encoder in encoders.values() if encoder),
@@ -120,7 +120,7 @@ class Covariates:
         )
         return learned
 
-    def with_gaps(self, frame: pd.DataFrame) -> "Covariates":
+    def with_gaps(self, frame: pd.DataFrame) -> Covariates:
         """With a further column for each gap between two dates, or two near copies."""
         measures, place = {}, 0
         for encoder in self.encoders:
@@ -146,7 +146,7 @@ class Covariates:
         kept = set(self.only(sources).features)
         return tuple(i for i, feature in enumerate(self.features) if feature in kept)
 
-    def only(self, sources: Sequence[Hashable]) -> "Covariates":
+    def only(self, sources: Sequence[Hashable]) -> Covariates:
         return Covariates(
             tuple(encoder for encoder in self.encoders if encoder.source in sources),
             gaps=tuple(pair for pair in self.gaps if {*pair[0][:2]} <= {*sources}),

@@ -37,7 +37,7 @@ class Doses:
     median: float
 
     @classmethod
-    def learn(cls, name: Hashable, doses: np.ndarray) -> "Doses":
+    def learn(cls, name: Hashable, doses: np.ndarray) -> Doses:
         ordered = np.sort(doses)
         levels, counts = np.unique(ordered, return_counts=True)
         if len(levels) < 2:

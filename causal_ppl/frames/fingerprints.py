@@ -31,7 +31,7 @@ class Fingerprint:
     exact: np.ndarray | None = None  # never saved
 
     @classmethod
-    def of(cls, hashes: np.ndarray, total: int) -> "Fingerprint":
+    def of(cls, hashes: np.ndarray, total: int) -> Fingerprint:
         values, counts = np.unique(hashes, return_counts=True)
         unique, pairs = values[counts == 1], int((counts == 2).sum())
         bits = np.zeros(8 * int(np.clip(BYTES_PER_ROW * len(unique), 64, MAX_BYTES)), dtype=bool)

@@ -37,7 +37,7 @@ class Grouping:
     rare: tuple[Any, ...] = field(default=(), repr=False)
 
     @classmethod
-    def learn(cls, column: pd.Series, part: str, hidden: bool) -> "Grouping":
+    def learn(cls, column: pd.Series, part: str, hidden: bool) -> Grouping:
         zone = _zone(column) if part in (*CALENDAR, "day") else None
         codes, keys = _keys(column, part, zone)
         counts = np.bincount(codes[codes >= 0], minlength=len(keys))

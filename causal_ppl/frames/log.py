@@ -12,6 +12,7 @@ from causal_ppl.frames.groupings import Grouping, public
 
 # Above either size, the large products of training run in single precision.
 DOUBLE_PRECISION_ROWS, DOUBLE_PRECISION_CELLS = 3_000, 50_000
+MOST_TRAITS = 20  # of the columns that describe an option, the last few are balanced and screened
 
 
 class Inputs(NamedTuple):
@@ -120,7 +121,7 @@ class Log(PerRow):
     def __len__(self) -> int:
         return len(self.x)
 
-    def to(self, device: str | torch.device) -> "Log":
+    def to(self, device: str | torch.device) -> Log:
         moved = self.combined([self], lambda tensors: tensors[0].to(device))
         return replace(moved, options=self.options.to(device))
 
@@ -138,7 +139,7 @@ class Log(PerRow):
         x = torch.cat([self.x, *extras], -1) if extras else self.x
         return Inputs(x.to(dtype), action_columns(self.options.to(dtype), self.option, self.dose))
 
-    def with_public_levels(self) -> "Log":
+    def with_public_levels(self) -> Log:
         if self.levels is None:
             return self
         return replace(self, levels=public(self.levels, self.groupings))
@@ -149,11 +150,11 @@ class Log(PerRow):
         levels = self.with_public_levels().levels
         return (*self.x.T, *(() if levels is None else levels.T))
 
-    def without_levels(self) -> "Log":
+    def without_levels(self) -> Log:
         """The same rows, each in a typical new level."""
         return self if self.levels is None else replace(self, levels=torch.zeros_like(self.levels))
 
-    def given(self, option: Tensor | int, dose: Tensor | float = 0.0) -> "Log":
+    def given(self, option: Tensor | int, dose: Tensor | float = 0.0) -> Log:
         """The same subjects under another action."""
         return replace(
             self,
@@ -165,7 +166,7 @@ class Log(PerRow):
         """A random order of the rows."""
         return torch.from_numpy(rng.permutation(len(self))).to(self.x.device)
 
-    def sample(self, rows: int, rng: np.random.Generator) -> "Log":
+    def sample(self, rows: int, rng: np.random.Generator) -> Log:
         return self if len(self) <= rows else self[self.shuffle(rng)[:rows].sort().values]
 
     def folds(self, count: int, rng: np.random.Generator) -> Tensor:

@@ -27,7 +27,7 @@ class UsableRows(NamedTuple):
     frame: pd.DataFrame
 
     @classmethod
-    def of(cls, table: Table, roles: Roles) -> "UsableRows":
+    def of(cls, table: Table, roles: Roles) -> UsableRows:
         frame = as_frame(table, roles.columns)
         keep = roles.usable_rows(frame)
         if frame is table:
@@ -46,7 +46,7 @@ class Rows:
     offered: int  # how many rows of the table counted before any were set aside as already seen
 
     @classmethod
-    def of(cls, usable: UsableRows, schema: Schema) -> "Rows":
+    def of(cls, usable: UsableRows, schema: Schema) -> Rows:
         table, index, keep, frame = usable
         log = schema.encode(frame)
         known = [log.known.treated, log.known.options, log.known.option, log.known.dose]
@@ -103,7 +103,7 @@ class Rows:
         require_columns(frame, [name])
         return frame[name]
 
-    def only(self, chosen: torch.Tensor) -> "Rows":
+    def only(self, chosen: torch.Tensor) -> Rows:
         kept = chosen.cpu().numpy()
         renumbered = np.append(np.where(kept, kept.cumsum() - 1, -1), -1)
         return replace(self, place=renumbered[self.place], log=self.log[chosen])

@@ -116,7 +116,7 @@ class Schema:
     groupings: tuple[Grouping, ...] = ()
 
     @classmethod
-    def learn(cls, frame: pd.DataFrame, roles: Roles, catalogue: Any = None) -> "Schema":
+    def learn(cls, frame: pd.DataFrame, roles: Roles, catalogue: Any = None) -> Schema:
         if len(frame) < limits.MIN_ROWS:
             raise ValueError(
                 f"A fit needs {limits.MIN_ROWS} usable rows; the data has {len(frame)}."

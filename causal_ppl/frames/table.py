@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ import pyarrow
 SEPARATORS = ";\t|,"
 
 
-Table: TypeAlias = pd.DataFrame | pyarrow.Table
+type Table = pd.DataFrame | pyarrow.Table
 
 # Left to itself, Arrow turns integers with nulls into floats, which merges large ids.
 _INTEGERS = {
@@ -25,7 +25,6 @@ _INTEGERS = {
         for bits in (8, 16, 32, 64)
     )
 }
-_COPY_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
 
 
 def as_table(data: Any, name: str = "data") -> Table:
@@ -42,7 +41,7 @@ def as_table(data: Any, name: str = "data") -> Table:
 
 def snapshot(table: Table) -> Table:
     """The table as it is now, whatever the caller does to theirs."""
-    return table.copy(deep=not _COPY_ON_WRITE) if isinstance(table, pd.DataFrame) else table
+    return table.copy(deep=False) if isinstance(table, pd.DataFrame) else table
 
 
 def as_frame(data: Any, used: Iterable[Any], name: str = "data") -> pd.DataFrame:

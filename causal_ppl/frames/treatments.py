@@ -52,7 +52,7 @@ class Treatments:
     control: Any
 
     @classmethod
-    def of(cls, schema: Schema) -> "Treatments":
+    def of(cls, schema: Schema) -> Treatments:
         arms, doses = schema.actions.arms, schema.actions.doses
         if arms:
             return cls(schema.actions, arms.source, arms.labels[0])

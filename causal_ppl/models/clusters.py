@@ -34,7 +34,7 @@ class Intercepts(NamedTuple):
         variance: float,
         score: Callable[[Tensor], tuple[Tensor, Tensor]],
         heights: Callable[[Tensor], Tensor],
-    ) -> "Intercepts":
+    ) -> Intercepts:
         """`score` and `heights` give each row's score, information and log likelihood at values."""
         mode = by_cluster(torch.zeros_like(value), cluster)
         for _ in range(NEWTON_STEPS):

@@ -28,11 +28,11 @@ class SigmoidDose(dist.TorchDistribution):
         super().__init__(self.loc.shape, validate_args=validate_args)
 
     @classmethod
-    def peaked(cls, location: Tensor, sharpness: Tensor) -> "SigmoidDose":
+    def peaked(cls, location: Tensor, sharpness: Tensor) -> SigmoidDose:
         """From two unconstrained numbers; at zeros it is broad and centred."""
         return cls(0.5 + location / 2, 0.5 * torch.exp(-sharpness), validate_args=False)
 
-    def expand(self, batch_shape: torch.Size, _instance: Any = None) -> "SigmoidDose":  # type: ignore[override]
+    def expand(self, batch_shape: torch.Size, _instance: Any = None) -> SigmoidDose:  # type: ignore[override]
         new = self._get_checked_instance(SigmoidDose, _instance)
         new.loc, new.scale = self.loc.expand(batch_shape), self.scale.expand(batch_shape)
         super(SigmoidDose, new).__init__(torch.Size(batch_shape), validate_args=False)
@@ -103,11 +103,11 @@ class BetaDose(dist.Beta):
         super().__init__(1 + mode * concentration, 1 + (1 - mode) * concentration, validate_args)
 
     @classmethod
-    def peaked(cls, location: Tensor, sharpness: Tensor) -> "BetaDose":
+    def peaked(cls, location: Tensor, sharpness: Tensor) -> BetaDose:
         """From two unconstrained numbers; at zeros it is broad and centred."""
         return cls(torch.sigmoid(2 * location), sharpness.exp(), validate_args=False)
 
-    def expand(self, batch_shape: torch.Size, _instance: Any = None) -> "BetaDose":  # type: ignore[override]
+    def expand(self, batch_shape: torch.Size, _instance: Any = None) -> BetaDose:  # type: ignore[override]
         return super().expand(batch_shape, self._get_checked_instance(BetaDose, _instance))
 
 

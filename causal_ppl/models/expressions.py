@@ -16,7 +16,7 @@ def bracketed(text: str) -> str:
 class Part(NamedTuple):
     """One addend: text with sums set into it. A `conditional` one reads "if ...: ..."."""
 
-    pieces: tuple["str | Sum", ...]
+    pieces: tuple[str | Sum, ...]
     conditional: bool = False
 
     def __str__(self) -> str:
@@ -30,12 +30,12 @@ class Sum(NamedTuple):
     parts: tuple[Part, ...] = ()
 
     @classmethod
-    def of(cls, *pieces: "str | Sum", conditional: bool = False) -> "Sum":
+    def of(cls, *pieces: str | Sum, conditional: bool = False) -> Sum:
         """A sum of one part."""
         return cls(0.0, (Part(pieces, conditional),))
 
     @classmethod
-    def joined(cls, sums: "list[Sum]") -> "Sum":
+    def joined(cls, sums: list[Sum]) -> Sum:
         parts = tuple(part for addend in sums for part in addend.parts)
         return cls(sum(addend.constant for addend in sums), parts)
 
@@ -46,7 +46,7 @@ class Sum(NamedTuple):
         return [*[Part((number(self.constant),))] * shown, *self.parts]
 
     @property
-    def as_factor(self) -> tuple["str | Sum", ...]:
+    def as_factor(self) -> tuple[str | Sum, ...]:
         """Its pieces in a product."""
         return ("(", self, ")") if " " in str(self) else (self,)
 

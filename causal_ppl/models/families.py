@@ -20,7 +20,6 @@ NOISE_FLOOR = 0.01
 # Of the mean variance, added to each row's: no row counts as much more precise than the average.
 # Precision weights would otherwise fit the quiet rows alone, and miss the mean.
 VARIANCE_FLOOR = 0.25
-MANY_ZEROS = 0.3
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class Family:
     intercepts: tuple[float, float] = (0.0, 0.0)  # the clusters' mean and sd, under a link
 
     @classmethod
-    def of(cls, y: Tensor) -> "Family":
+    def of(cls, y: Tensor) -> Family:
         return cls(float(y.mean()), float(y.std()) or 1.0)
 
     @property
@@ -99,7 +98,7 @@ class Family:
         return torch.full_like(value, self.scale)
 
     def distribution(self, value: Tensor, scale: Tensor, shape: float) -> dist.TorchDistribution:
-        return dist.Normal(value, scale, validate_args=False)
+        return dist.Normal(value, scale, validate_args=False)  # type: ignore[return-value]
 
     def score(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> tuple[Tensor, Tensor]:
         """The log likelihood's derivative in the value, and the Fisher information."""
@@ -167,7 +166,7 @@ class Saturating(Family):
     high: float = 1.0
 
     @classmethod
-    def of(cls, y: Tensor) -> "Saturating":
+    def of(cls, y: Tensor) -> Saturating:
         low, high = outer_bounds(y.sort().values.cpu().numpy())
         center = torch.logit(((y - low) / (high - low)).mean())
         return cls(float(center.float()), low=low, high=high)
@@ -286,11 +285,11 @@ class Amount(Count):
     dispersion: float = 1.0
 
     @classmethod
-    def of(cls, y: Tensor) -> "Amount":
+    def of(cls, y: Tensor) -> Amount:
         family = cls(Count.of(y).center)
         return family.around(torch.zeros_like(y), family.encode(y))
 
-    def around(self, value: Tensor, y: Tensor) -> "Amount":
+    def around(self, value: Tensor, y: Tensor) -> Amount:
         """With the dispersion of encoded outcomes about these values."""
         mean = self._relative(value)
         squares = (y - mean) ** 2 / mean.clamp(min=0.05) ** 1.5  # or a tiny mean would decide it
@@ -314,44 +313,3 @@ class Amount(Count):
     def score(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> tuple[Tensor, Tensor]:
         mean = self._relative(value)
         return (y - mean) * mean.rsqrt() / self.dispersion, mean.sqrt() / self.dispersion
-
-
-FAMILIES = {family.name: family for family in (Family, Student, Bernoulli, Count, Amount)}
-
-
-def choose_family(y: Tensor, name: str, column: object, arm: Tensor | None = None) -> type[Family]:
-    """The family asked for, checked against the outcome. "auto" picks only ones that fit means.
-
-    It picks amounts only if it is told each row's `arm`.
-    """
-    binary, counted = (y == 0) | (y == 1), (y >= 0) & (y == y.round())
-    if name == "auto":
-        if binary.all():
-            return Bernoulli
-        if counted.all() and _count_like(y):
-            return Count
-        return Amount if arm is not None and _amount_like(y, arm) else Family
-    kinds = ("bernoulli", binary, "0 or 1"), ("count", counted, "counts")
-    for family, valid, holds in (*kinds, ("amount", y >= 0, "no negative value")):
-        if name == family and not valid.all():
-            raise ValueError(
-                f"family={name!r} needs {column!r} to hold {holds}, but {int((~valid).sum()):,} "
-                f"rows hold values such as {float(y[~valid][0]):g}. Recode it, or use 'normal'."
-            )
-    return FAMILIES[name]
-
-
-def _amount_like(y: Tensor, arm: Tensor) -> bool:
-    """Often zero in every arm, but not always, and otherwise skewed to the right."""
-    zeros = (torch.bincount(arm, (y == 0).double()) / torch.bincount(arm))[arm.unique()]
-    if y.min() < 0 or zeros.min() < MANY_ZEROS or zeros.max() == 1:
-        return False
-    return bool(y[y > 0].mean() > y[y > 0].median())
-
-
-def _count_like(y: Tensor) -> bool:
-    """Small, skewed and starting 0, 1, 2: unlike ratings, or money in whole units."""
-    mean, spread = y.mean(), y.std()
-    starts_low = all((y == value).any() for value in (0, 1, 2))
-    skew = ((y - mean) ** 3).mean() / spread**3
-    return bool(starts_low and y[y > 0].median() <= 10 and spread**2 > 0.8 * mean and skew > 0.5)

@@ -75,7 +75,7 @@ class Grammar:
         if not all(isinstance(node, Primitive) for node in self.extra):
             raise TypeError("A grammar takes instances of causal_ppl.models.Primitive.")
 
-    def adding(self, *primitives: Primitive) -> "Grammar":
+    def adding(self, *primitives: Primitive) -> Grammar:
         return replace(self, extra=(*self.extra, *primitives))
 
     def has(self, part: str) -> bool:

@@ -36,7 +36,7 @@ class Likelihood:
     offset: Tensor | float = 0.0
 
     @classmethod
-    def of(cls, log: Log, y: Tensor, family: Family) -> "Likelihood":
+    def of(cls, log: Log, y: Tensor, family: Family) -> Likelihood:
         return cls(log, family.encode(y), family)
 
     def __len__(self) -> int:
@@ -47,13 +47,13 @@ class Likelihood:
         """A fixed random order, whose first rows serve as a sample."""
         return self.log.shuffle(np.random.default_rng(0))
 
-    def sample(self, count: int) -> "Likelihood":
+    def sample(self, count: int) -> Likelihood:
         if len(self) <= count:
             return self
         rows = self.sample_order[:count].sort().values
         return Likelihood(self.log[rows], self.y[rows], self.family)
 
-    def thinned(self, rows: Tensor) -> "Likelihood":
+    def thinned(self, rows: Tensor) -> Likelihood:
         """Some rows, weighted to stand for all."""
         log = self.log[rows]
         log = replace(log, weight=log.weight * self.log.weight.sum() / log.weight.sum())
@@ -64,10 +64,21 @@ class Likelihood:
         """Stored by column, which is how rules and Jacobians read them."""
         return Inputs(*(part.T.contiguous().T for part in self.log.inputs(self.log.dtype)))
 
+    @property
+    def is_cached(self) -> bool:
+        """Whether the rows are few enough to keep tables of them between passes."""
+        return len(self) <= CACHED_ROWS
+
+    def blocks(self) -> Iterator[tuple[slice, Inputs]]:
+        """All rows, in as few pieces as memory allows."""
+        for start in range(0, len(self), CACHED_ROWS):
+            rows = slice(start, start + CACHED_ROWS)
+            yield rows, self.inputs if self.is_cached else self.log[rows].inputs(self.log.dtype)
+
     def batches(self, width: int) -> Iterator[tuple[slice, Inputs]]:
         # Short batches also bound the rounding error of single-precision sums.
         for rows in chunks(len(self), max(width, 128)):
-            if len(self) <= CACHED_ROWS:
+            if self.is_cached:
                 yield rows, Inputs(self.inputs.x[rows], self.inputs.action[rows])
             else:
                 yield rows, self.log[rows].inputs(self.log.dtype)

@@ -23,14 +23,14 @@ class Objective:
     def value(self, lookup: Lookup, guarded: bool = False) -> Tensor:
         return lookup(self)  # type: ignore[arg-type]
 
-    def parts(self) -> Iterator["Objective"]:
+    def parts(self) -> Iterator[Objective]:
         yield self
 
     @property
     def is_linear(self) -> bool:
         return True
 
-    def _join(self, symbol: str, left: Any, right: Any) -> "Operation":
+    def _join(self, symbol: str, left: Any, right: Any) -> Operation:
         for side in (left, right):
             if isinstance(side, Objective):
                 continue
@@ -49,31 +49,31 @@ class Objective:
             symbol, *(s if isinstance(s, Objective) else float(s) for s in (left, right))
         )
 
-    def __add__(self, other: Any) -> "Operation":
+    def __add__(self, other: Any) -> Operation:
         return self._join("+", self, other)
 
-    def __radd__(self, other: Any) -> "Operation":
+    def __radd__(self, other: Any) -> Operation:
         return self._join("+", other, self)
 
-    def __sub__(self, other: Any) -> "Operation":
+    def __sub__(self, other: Any) -> Operation:
         return self._join("-", self, other)
 
-    def __rsub__(self, other: Any) -> "Operation":
+    def __rsub__(self, other: Any) -> Operation:
         return self._join("-", other, self)
 
-    def __mul__(self, other: Any) -> "Operation":
+    def __mul__(self, other: Any) -> Operation:
         return self._join("*", self, other)
 
-    def __rmul__(self, other: Any) -> "Operation":
+    def __rmul__(self, other: Any) -> Operation:
         return self._join("*", other, self)
 
-    def __truediv__(self, other: Any) -> "Operation":
+    def __truediv__(self, other: Any) -> Operation:
         return self._join("/", self, other)
 
-    def __rtruediv__(self, other: Any) -> "Operation":
+    def __rtruediv__(self, other: Any) -> Operation:
         return self._join("/", other, self)
 
-    def __neg__(self) -> "Operation":
+    def __neg__(self) -> Operation:
         return -1 * self
 
 
@@ -169,7 +169,7 @@ class Goal:
     costs: tuple[Cost, ...]
 
     @classmethod
-    def of(cls, maximize: Any, minimize: Any, further: Sequence[Hashable] = ()) -> "Goal":
+    def of(cls, maximize: Any, minimize: Any, further: Sequence[Hashable] = ()) -> Goal:
         objective = maximize if minimize is None else minimize
         if (maximize is None) == (minimize is None) or not isinstance(objective, Objective):
             raise TypeError(

@@ -35,7 +35,7 @@ class PolicyFactor(PriorModule):
     `decides_whom` adds to the log odds of treating at all, with the action that it is given.
     """
 
-    registry: ClassVar[dict[str, type["PolicyFactor"]]] = {}
+    registry: ClassVar[dict[str, type[PolicyFactor]]] = {}
     key: ClassVar[str]
     decides_whom: ClassVar[bool] = False
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -17,7 +17,6 @@ from causal_ppl.frames.log import Inputs
 from causal_ppl.models.expressions import Sum, number
 from causal_ppl.models.priors import Params, Prior, under_priors
 
-T = TypeVar("T")
 Values = Mapping["Primitive", Params]
 
 
@@ -49,14 +48,14 @@ class Primitive(PyroModule):
     it, so that saved models that use it can be loaded.
     """
 
-    registry: ClassVar[dict[str, type["Primitive"]]] = {}
+    registry: ClassVar[dict[str, type[Primitive]]] = {}
     key: ClassVar[str]
     cost: ClassVar[float] = 1.0  # minus the log prior of using it, in nats
 
     def __init_subclass__(cls) -> None:
         register(cls, Primitive.registry)
 
-    def __init__(self, *operands: "Primitive", **settings: Any) -> None:
+    def __init__(self, *operands: Primitive, **settings: Any) -> None:
         super().__init__()
         self.operands = operands
         self.settings = settings
@@ -85,7 +84,7 @@ class Primitive(PyroModule):
     def reads_action(self) -> bool:
         return any(operand.reads_action for operand in self.operands)
 
-    def rebuilt(self, operands: tuple["Primitive", ...], **changes: Any) -> Self:
+    def rebuilt(self, operands: tuple[Primitive, ...], **changes: Any) -> Self:
         return type(self)(*operands, **{**self.settings, **changes})
 
     def forward(self, inputs: Inputs, name: str = "") -> Tensor:
@@ -249,7 +248,7 @@ class Graph:
             precision[site.span] = site.prior.scale**-2
         return precision
 
-    def sampled(
+    def sampled[T](
         self,
         function: Callable[[Values], T],
         like: Tensor,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 import pyro
 import pyro.distributions as dist
@@ -11,7 +10,6 @@ from pyro.nn import PyroModule
 from torch import Tensor
 
 Params = Mapping[str, Tensor]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Prior:
     jitter: float = 0.0
 
 
-def under_priors(function: Callable[[Params], T], scales: Params, prefix: str = "") -> T:
+def under_priors[T](function: Callable[[Params], T], scales: Params, prefix: str = "") -> T:
     """Sample zero-mean Normal weights with these scales as Pyro sites, and apply `function`.
 
     Where Pyro draws many particles at once, the results have their dimensions in front.
@@ -61,7 +59,7 @@ class PriorModule(PyroModule):
     def priors(self) -> dict[str, Prior]:
         return {}
 
-    def sampled(self, function: Callable[[Params], T], like: Tensor, prefix: str) -> T:
+    def sampled[T](self, function: Callable[[Params], T], like: Tensor, prefix: str) -> T:
         """`function` of weights drawn from the priors."""
         scales = {key: like.new_full(p.shape, p.scale) for key, p in self.priors().items()}
         return under_priors(function, scales, f"{prefix}_")

@@ -36,7 +36,7 @@ class Program(Graph):
         return tuple(addends(self.root))
 
     @cached_property
-    def effect(self) -> "Program":
+    def effect(self) -> Program:
         """The addends that read the action."""
         return Program(Add(*(node for node in self.addends if node.reads_action)))
 
@@ -45,7 +45,7 @@ class Program(Graph):
         return [part for node in self.addends if (part := _linear_part(node))]
 
     @cached_property
-    def curved(self) -> "Program":
+    def curved(self) -> Program:
         """The addends that are not linear in their parameters."""
         return Program(Add(*(node for node in self.addends if not _linear_part(node))))
 
@@ -58,7 +58,7 @@ class Program(Graph):
         """The addends that are tables of levels, gated or not, each with its table."""
         return {node: table for node in self.curved.addends for table in levels_in(node)}
 
-    def with_tables(self, tables: Iterable[Primitive]) -> "Program":
+    def with_tables(self, tables: Iterable[Primitive]) -> Program:
         """The program with these addends in place of its own tables."""
         return Program(Add(*tables, *(node for node in self.addends if node not in self.tables)))
 
@@ -78,15 +78,15 @@ class Program(Graph):
         )
 
     @cached_property
-    def base_model(self) -> "Program":
+    def base_model(self) -> Program:
         """The program without its rules, and with each hole's network in the hole's place."""
         kept = Program(Add(*(node for node in self.addends if not isinstance(node, Rules))))
         return kept.rewritten(lambda node: node.operands[0] if isinstance(node, Hole) else node)
 
-    def plus(self, *nodes: Primitive) -> "Program":
+    def plus(self, *nodes: Primitive) -> Program:
         return Program(Add(self.root, *nodes))
 
-    def rewritten(self, change: Callable[[Primitive], Primitive]) -> "Program":
+    def rewritten(self, change: Callable[[Primitive], Primitive]) -> Program:
         """Apply `change` from the leaves up. Untouched nodes keep their identity."""
         new: dict[Primitive, Primitive] = {}
         for node in self.nodes:

@@ -14,6 +14,7 @@ from causal_ppl.models.priors import Params, Prior
 
 LINE, RISE, FALL, ABOVE, BELOW = range(5)
 MIRROR = {LINE: LINE, RISE: FALL, FALL: RISE, ABOVE: BELOW, BELOW: ABOVE}
+USUAL_SCALE = 0.5  # of a rule's weight, in standard units
 
 
 class Factor(NamedTuple):
@@ -124,7 +125,7 @@ class Rules(Readable, Linear):
 
     cost = 0.0
 
-    def __init__(self, *, rules: Sequence[Rule], scale: float = 0.5) -> None:
+    def __init__(self, *, rules: Sequence[Rule], scale: float = USUAL_SCALE) -> None:
         super().__init__(rules=tuple(rules), scale=scale)
         self.rules: tuple[Rule, ...] = self.settings["rules"]
         self.on_subject = _Products([[f for f in rule if f.column >= 0] for rule in rules])

@@ -25,7 +25,7 @@ class Tweedie(dist.TorchDistribution):
         self.loc, self.dispersion = broadcast_all(loc, dispersion)
         super().__init__(self.loc.shape, validate_args=validate_args)
 
-    def expand(self, batch_shape: torch.Size, _instance: Any = None) -> "Tweedie":  # type: ignore[override]
+    def expand(self, batch_shape: torch.Size, _instance: Any = None) -> Tweedie:  # type: ignore[override]
         new = self._get_checked_instance(Tweedie, _instance)
         loc, dispersion = (part.expand(batch_shape) for part in (self.loc, self.dispersion))
         Tweedie.__init__(new, loc, dispersion, self._validate_args)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -26,12 +26,9 @@ from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.fitted import Fitted
 from causal_ppl.runtime import progress_bar, warn
 
-F = TypeVar("F", bound=Fitted)
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
-class Split(Generic[F]):
+class Split[F: Fitted]:
     """Which fitted rows are held out, and the same procedure's result on the others."""
 
     held: Tensor
@@ -39,7 +36,7 @@ class Split(Generic[F]):
 
 
 @dataclass
-class Training(Generic[F]):
+class Training[F: Fitted]:
     """The fitted rows, which are never saved, and the refits on them that were needed so far."""
 
     rows: Rows
@@ -58,7 +55,7 @@ class Training(Generic[F]):
 
 
 @dataclass(frozen=True)
-class Analysis(Generic[F]):
+class Analysis[F: Fitted]:
     """Everything that a question about a fit can draw on. A loaded model has no `training`."""
 
     fitted: F
@@ -83,7 +80,7 @@ class Analysis(Generic[F]):
         schema = replace(self.schema, roles=replace(self.schema.roles, **propensities))
         return replace(self, fitted=replace(self.fitted, schema=schema))
 
-    def summary(self, data: Any, key: tuple, compute: Callable[[], T]) -> T:
+    def summary[T](self, data: Any, key: tuple, compute: Callable[[], T]) -> T:
         """A result about the fitted rows is computed once, and is saved with the model."""
         if data is not None:
             return compute()

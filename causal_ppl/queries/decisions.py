@@ -42,7 +42,7 @@ class Trial:
     evaluator: Evaluator
 
     @classmethod
-    def of(cls, analysis: PolicyAnalysis, data: Any) -> "Trial":
+    def of(cls, analysis: PolicyAnalysis, data: Any) -> Trial:
         rows, fitted = analysis.held_out(data)[0]
         policy, nuisance = fitted.policy, analysis.unseen_by(fitted, rows.log)
         return cls(rows, policy, Evaluator(nuisance, policy.decision, policy.action_set.charges))

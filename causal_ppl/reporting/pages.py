@@ -51,7 +51,7 @@ class Picture:
     @classmethod
     def of(
         cls, chart: Callable[..., "Axes"], *tables: Any, size: tuple[float, float] = (4.8, 3.3)
-    ) -> "Picture":
+    ) -> Picture:
         from matplotlib.figure import Figure
 
         sheet, file = Figure(size, layout="constrained"), io.BytesIO()

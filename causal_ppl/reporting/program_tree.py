@@ -12,7 +12,7 @@ class Branch(NamedTuple):
     """A label, over the parts that it adds up or applies to."""
 
     label: str
-    children: tuple["Branch", ...] = ()
+    children: tuple[Branch, ...] = ()
 
 
 def _branch(label: str, children: list[Branch]) -> Branch:

@@ -23,7 +23,7 @@ class SavedModel:
     probes: dict[str, Tensor]  # answers for made-up subjects
 
     @classmethod
-    def of(cls, estimator: str, settings: dict[str, Any], fitted: Fitted) -> "SavedModel":
+    def of(cls, estimator: str, settings: dict[str, Any], fitted: Fitted) -> SavedModel:
         return cls(estimator, settings, fitted, _probes(fitted))
 
     def computes_as_saved(self) -> bool:

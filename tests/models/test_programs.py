@@ -36,7 +36,8 @@ from causal_ppl.models import (
     Transform,
     Treated,
 )
-from causal_ppl.models.families import FAMILIES, Noise, choose_family
+from causal_ppl.models.families import Noise
+from causal_ppl.models.family_names import FAMILIES, choose_family
 from causal_ppl.models.likelihood import log_joint
 from causal_ppl.models.primitive import Positions, View
 from causal_ppl.models.rules import ABOVE, FALL, IF_TREATED, LINE, Factor, Rules

@@ -8,12 +8,11 @@ import torch
 from scipy.interpolate import PchipInterpolator
 
 from causal_ppl.frames.doses import Doses
-from causal_ppl.frames.log import Log
+from causal_ppl.frames.log import MOST_TRAITS, Log
 
 # How many waves, and the length scale of the model's error in `dose_places`. Its mean curve has
 # steps and kinks that may be false. What differs between subjects averages to something smoother.
 FINE, COARSE = (32, 0.15), (12, 0.5)
-MOST_TRAITS = 20
 QUANTILES = np.array([0, 0.04, 0.15, 0.35, 0.65, 0.85, 0.96, 1])
 
 

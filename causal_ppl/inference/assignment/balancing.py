@@ -18,7 +18,7 @@ from causal_ppl.frames.doses import Doses
 from causal_ppl.frames.limits import MAX_ARMS
 from causal_ppl.frames.log import Log
 from causal_ppl.inference.assignment import action_features
-from causal_ppl.inference.fitting.ridge import Ridge, indicators
+from causal_ppl.inference.fitting.ridge import Ridge, indicators, likeliest_variance
 from causal_ppl.inference.search.level_screening import Between, Term
 
 # The error of a model across actions, in residual sds. The residuals may show more, never less.
@@ -74,10 +74,9 @@ class Balancer:
         weight = weight * weight.sum() / (weight @ weight)
         features = features - weight @ features / weight.sum()
         masses, axes = np.linalg.eigh(features.T * weight @ features)
-        squares = (self.residual.cpu().numpy().T * weight @ features @ axes) ** 2
-        growth = np.outer(AMPLITUDES**2, masses.clip(0))
-        gains = squares @ (AMPLITUDES[:, None] ** 2 / (1 + growth)).T - np.log1p(growth).sum(1)
-        return float(AMPLITUDES[gains.argmax(1).max(initial=0)])
+        scores = self.residual.cpu().numpy().T * weight @ features @ axes
+        variances = likeliest_variance(AMPLITUDES**2, scores, masses.clip(0))
+        return float(variances.max(initial=AMPLITUDES[0] ** 2) ** 0.5)
 
     def _smooth_columns(self, log: Log, gains: Tensor) -> list[np.ndarray]:
         logged = self.gains[self.log.treated]

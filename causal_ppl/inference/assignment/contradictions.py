@@ -75,7 +75,7 @@ class Claim:
             return None
         return Gap(self.actions[worst], claimed[worst], logged[worst], len(weight))
 
-    def _merged(self) -> "Claim":
+    def _merged(self) -> Claim:
         count = len(self.actions)
         if len(self.chances) > 1 or count <= MOST_CHOICES:
             return self

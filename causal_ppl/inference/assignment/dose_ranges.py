@@ -22,7 +22,7 @@ class DoseRanges:
     high: Tensor
 
     @classmethod
-    def learn(cls, log: Log) -> "DoseRanges":
+    def learn(cls, log: Log) -> DoseRanges:
         found = []
         ordered, table = log.dose.sort().values, torch.column_stack([log.x, log.option])
         for column, values in enumerate(table.T):

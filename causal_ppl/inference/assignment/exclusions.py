@@ -30,7 +30,7 @@ class Exclusions:
     score: Mixture | None
 
     @classmethod
-    def learn(cls, log: Log, score: Mixture) -> "Exclusions | None":
+    def learn(cls, log: Log, score: Mixture) -> Exclusions | None:
         """A tree on the columns gives rules in words; one with the score finds slanted ones."""
         log = log[:JUDGED_ROWS]
         if log.cluster is not None:  # rows that were assigned together are one piece of evidence
@@ -48,7 +48,7 @@ class Exclusions:
         chance = self.score.predict(replace(log, propensity=None).with_public_levels())
         return torch.column_stack([log.x, torch.logit(chance, eps=1e-12).to(log.x)])
 
-    def _grown(self, log: Log) -> "Exclusions":
+    def _grown(self, log: Log) -> Exclusions:
         from sklearn.tree import DecisionTreeClassifier
 
         x, treated = self._columns(log).cpu().numpy(), log.treated.cpu().numpy()

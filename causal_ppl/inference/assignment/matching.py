@@ -23,13 +23,13 @@ class Matches(NamedTuple):
 
     @classmethod
     def of(
-        cls, logging: LoggingPolicy, log: Log, planned: Log, chances: Probabilities
-    ) -> "Matches":
-        """`chances` are those of each row's planned option."""
+        cls, logging: LoggingPolicy, log: Log, planned: Log, chances: Probabilities, is_open: Tensor
+    ) -> Matches:
+        """`chances` are those of each row's planned option. `is_open` is `had_a_chance`."""
         (raw, clipped), doses = chances, logging.doses
         ever = torch.cat([log.weight.new_ones(1), logging.option.shares.to(log.weight)]) > NEVER
         same = log.option == planned.option
-        covered = ever[planned.option] & logging.had_a_chance(log) & (raw > 0) | same & (raw == 1)
+        covered = ever[planned.option] & is_open & (raw > 0) | same & (raw == 1)
         weight, supported = same / clipped, raw / clipped
         if doses is not None and planned.treated.any():
             place = doses.bin_of(planned.dose)

@@ -3,6 +3,7 @@
 import torch
 
 from causal_ppl.frames import limits
+from causal_ppl.frames.checks import no_overlap
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.schema import Schema
 from causal_ppl.frames.table import listing
@@ -22,6 +23,8 @@ def check_overlap(schema: Schema, logging: LoggingPolicy, log: Log) -> None:
     is_open = logging.had_a_chance(sample)
     is_thin = is_open & ~torch.stack(logging.arm_support(sample)).all(0) & (not is_given)
     shut, thin = (float(rows.double().mean()) for rows in (~is_open, is_thin))
+    if not shut and thin <= NEGLIGIBLE:
+        return
     rule = "`propensity` is 0 or 1" if is_given else _rule(schema, logging, sample)
     fewest = min(int((is_open & side).sum()) for side in (sample.treated, ~sample.treated))
     # A small part of a log may be a clean experiment, but a sliver between two rules is not.
@@ -29,11 +32,7 @@ def check_overlap(schema: Schema, logging: LoggingPolicy, log: Log) -> None:
     is_sliver = rules is not None and bool(rules.never and rules.always)
     is_hopeless = thin > HOPELESS * (1 - shut) or (is_sliver and shut + thin > HOPELESS)
     if rule and (is_hopeless or (shut and fewest < limits.MIN_ARM_ROWS)):
-        raise ValueError(
-            f"There is no overlap: {rule}, so next to no treated row has a comparable control. "
-            f"Remove any covariate that is a copy or a result of {schema.roles.treatment!r}; "
-            "otherwise these rows cannot show the effect."
-        )
+        raise no_overlap(rule, schema.roles.treatment)
     if shut:
         warn(
             f"{POOR_OVERLAP}: about {round(shut * len(log)):,} of {len(log):,} rows ({shut:.0%}) "

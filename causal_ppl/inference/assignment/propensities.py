@@ -183,7 +183,7 @@ class LoggingPolicy:
         shares = self.doses.shares.to(weight)[self.doses.bin_of(log.dose)]
         return weight * (shares / self.dose_probability(log, log.dose)[1]).where(log.treated, 1.0)
 
-    def assuming_uniform(self, log: Log, options: bool, doses: bool) -> "LoggingPolicy":
+    def assuming_uniform(self, log: Log, options: bool, doses: bool) -> LoggingPolicy:
         """This policy for a log whose candidates, or doses, were drawn with equal chances."""
         policy = self
         if options:

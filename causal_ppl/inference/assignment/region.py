@@ -33,7 +33,7 @@ class Region:
     gaps: Tensor  # (columns * BINS, columns * BINS)
 
     @classmethod
-    def learn(cls, x: Tensor, fit: Fit) -> "Region | None":
+    def learn(cls, x: Tensor, fit: Fit) -> Region | None:
         columns = tuple(predictors(fit, x.shape[1]))
         if not columns:
             return None

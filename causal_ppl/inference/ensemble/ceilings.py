@@ -11,7 +11,7 @@ from torch import Tensor
 from causal_ppl.inference.ensemble.mixture import Mixture
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit
-from causal_ppl.inference.search.expansion import MARGIN
+from causal_ppl.inference.search.astar import MARGIN
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.operators import Exp
 from causal_ppl.models.primitive import Primitive

@@ -11,7 +11,8 @@ from causal_ppl.inference.ensemble.mixture import Mixture
 from causal_ppl.inference.ensemble.searches import FIRST_ROWS, Recipe, affine_and_rules, prepare
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit
-from causal_ppl.inference.search.expansion import MARGIN, Tree, opening
+from causal_ppl.inference.search.astar import MARGIN
+from causal_ppl.inference.search.expansion import Tree, opening
 from causal_ppl.inference.search.scoring import Scorer
 from causal_ppl.models.families import Amount, Family, Saturating, Spread
 from causal_ppl.models.likelihood import Likelihood
@@ -50,7 +51,7 @@ def with_own_noise(fit: Fit, likelihood: Likelihood, rng: np.random.Generator) -
     family = likelihood.family
     if isinstance(family, Amount):
         judged = family.around(jacobians.values(fit.program, fit.mean, likelihood), likelihood.y)
-        return None if 0.8 < judged.dispersion / family.dispersion < 1.25 else judged
+        return None if abs(np.log(judged.dispersion / family.dispersion)) < 0.2 else judged
     spread = None if family.name in ("bernoulli", "count") else _spread(fit, likelihood, rng)
     return None if spread is None else replace(family, spread=spread)
 
@@ -87,6 +88,8 @@ def finished(mixture: Mixture, likelihood: Likelihood) -> Mixture:
         means = replace(family, intercepts=(shift, sd)).average(value)
         return abs(float(log.weight @ (means - family.decode(likelihood.y))))
 
-    shift = float(optimize.minimize_scalar(excess, bounds=(-8, 8)).x)
+    shift = float(
+        optimize.minimize_scalar(excess, bounds=(-Exp.LARGEST_EXPONENT, Exp.LARGEST_EXPONENT)).x
+    )
     ceiling = family.ceiling + shift * (family.link == "log")
     return replace(mixture, family=replace(family, intercepts=(shift, sd), ceiling=ceiling))

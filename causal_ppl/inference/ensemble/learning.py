@@ -15,22 +15,31 @@ from causal_ppl.inference.ensemble.searches import (
     SECOND_ROWS,
     Recipe,
     continued,
+    on_all_rows,
     prepare,
     searched,
     searched_with_levels,
     with_tables_of,
 )
-from causal_ppl.inference.fitting.gauss_newton import Fit, Start, fit_program
+from causal_ppl.inference.fitting.gauss_newton import (
+    BRIEF_STEPS,
+    LAST_STEPS,
+    Fit,
+    Start,
+    fit_program,
+)
 from causal_ppl.inference.search.level_fitting import with_levels, with_needed_levels
 from causal_ppl.inference.search.level_screening import Term
 from causal_ppl.inference.search.outliers import winsorised
 from causal_ppl.inference.search.pruning import pruned
-from causal_ppl.inference.search.scoring import BRIEF_STEPS, Scorer, shape_of
+from causal_ppl.inference.search.scoring import Scorer, shape_of
 from causal_ppl.models.families import Family
 from causal_ppl.models.grammar import fixed_program
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.primitive import Primitive
 from causal_ppl.models.program import Program
+
+FIXED_STEPS = 100  # a program that has no rivals can be trained to the end
 
 
 def synthesise(
@@ -76,12 +85,14 @@ def synthesise(
         if sample is not scorer.rules.likelihood:
             scorer = with_tables_of(prepare(sample, recipe, parents, rng), found[0])
             found = search(scorer)
+    sample = scorer.rules.likelihood
+    found, scorer = on_all_rows(found, scorer, everything, bar)
     mixture = average(found, scorer, everything, rng, MOST_BASE_MODELS if is_main else 1)
     if is_main:
         best = pruned(found[0], scorer.rules, rng) if recipe.grammar.has("terms") else found[0]
-        best = fit_program(best.program, everything, rng, best.start, steps=2)
+        best = fit_program(best.program, everything, rng, best.start, LAST_STEPS)
         mixture = replace(mixture, best=scorer.rules.scored(best))
-    return finished(mixture, scorer.rules.likelihood)
+    return finished(mixture, sample)
 
 
 def _fixed(
@@ -89,8 +100,8 @@ def _fixed(
 ) -> Fit:
     """A user's own program as it is, or a named one with the levels that it needs."""
     if isinstance(root, Primitive):
-        return fit_program(Program(root), everything, rng, steps=100)
-    fit = fit_program(fixed_program(root, scorer.setting), everything, rng, steps=100)
+        return fit_program(Program(root), everything, rng, steps=FIXED_STEPS)
+    fit = fit_program(fixed_program(root, scorer.setting), everything, rng, steps=FIXED_STEPS)
     return with_needed_levels(fit, scorer.rules.likelihood, everything, rng, first=True)
 
 

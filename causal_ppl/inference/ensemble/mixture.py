@@ -59,7 +59,7 @@ class Mixture:
         refits = (replace(refit, weight=REFIT_SHARE * refit.weight) for refit in self.refits)
         return [*(Refit(fit.program, fit.mean, own * weight) for fit, weight in pairs), *refits]
 
-    def with_refits(self, others: Sequence["Mixture"]) -> "Mixture":
+    def with_refits(self, others: Sequence[Mixture]) -> Mixture:
         refits = []
         for other in others:
             for place, (fit, weight) in enumerate(zip(other.fits, other.weights, strict=True)):

@@ -6,14 +6,13 @@ import numpy as np
 
 from causal_ppl.inference.ensemble.mixture import Mixture
 from causal_ppl.inference.ensemble.pooling import Member, pool, weighted
-from causal_ppl.inference.fitting.gauss_newton import Fit, fit_program
-from causal_ppl.inference.search.expansion import MARGIN
+from causal_ppl.inference.fitting.gauss_newton import LAST_STEPS, Fit, fit_program
+from causal_ppl.inference.search.astar import MARGIN
 from causal_ppl.inference.search.scoring import Scorer
 from causal_ppl.models.families import Family
 from causal_ppl.models.likelihood import Likelihood
 
-MOST_BASE_MODELS = 3
-ROUNDS = 2
+MOST_BASE_MODELS, ROUNDS = 3, 2  # that are averaged, and of sampling each one's rules
 
 
 def single(fit: Fit, family: Family) -> Mixture:
@@ -35,8 +34,8 @@ def average(
         for _ in range(ROUNDS * scorer.grammar.has("terms")):
             anchor, sampled = search.step(anchor, rng, greedy=False)
             sets += sampled
-        if everything is not search.likelihood:
-            anchor = fit_program(anchor.program, everything, rng, anchor.start, steps=2)
+        if everything is not search.likelihood:  # that one is winsorised
+            anchor = fit_program(anchor.program, everything, rng, anchor.start, LAST_STEPS)
         pooled, own = pool(anchor, sets, everything, search)
         extra = scorer.surcharge(fit)
         members += [replace(member, fit=len(fits), cost=member.cost + extra) for member in own]

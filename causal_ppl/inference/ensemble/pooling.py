@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from causal_ppl.inference.fitting import jacobians
-from causal_ppl.inference.fitting.gauss_newton import Fit, fit_program, sparsity_cost
+from causal_ppl.inference.fitting.gauss_newton import BRIEF_STEPS, Fit, fit_program, sparsity_cost
+from causal_ppl.inference.search.astar import MARGIN
 from causal_ppl.inference.search.rule_prior import cost_of
 from causal_ppl.inference.search.rule_sampler import marginalise
 from causal_ppl.inference.search.rule_search import (
@@ -21,8 +22,6 @@ from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.operators import Add
 from causal_ppl.models.program import Program
 from causal_ppl.models.rules import Rule
-
-NEGLIGIBLE = 7.0  # nats behind the best program: odds of one in a thousand
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ def weighted(members: list[Member], least: int = 1) -> list[Member]:
     """Programs in order of score, each with its posterior probability among them."""
     members = sorted(members, key=lambda member: member.score)
     gaps = np.array([member.score - members[0].score for member in members])
-    odds = np.exp(-gaps[: max(least, int((gaps <= NEGLIGIBLE).sum()))])
+    odds = np.exp(-gaps[: max(least, int((gaps <= 2 * MARGIN).sum()))])
     return [replace(m, weight=float(w)) for m, w in zip(members, odds / odds.sum(), strict=False)]
 
 
@@ -125,7 +124,7 @@ def _settled(fit: Fit, anchor: Fit, likelihood: Likelihood, rng: np.random.Gener
     rules = Program(Add(*fit.program.addends[len(base_model.addends) :]))
     offset = jacobians.values(rules, fit.mean[base_model.size :], likelihood)
     rest = replace(likelihood, offset=offset)
-    settled = fit_program(base_model, rest, rng, anchor.start, steps=3, tune=False)
+    settled = fit_program(base_model, rest, rng, anchor.start, BRIEF_STEPS, tune=False)
     return replace(fit, mean=torch.cat([settled.mean, fit.mean[base_model.size :]]))
 
 

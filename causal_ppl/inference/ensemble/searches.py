@@ -11,14 +11,21 @@ from causal_ppl.frames.anonymity import outer_bounds
 from causal_ppl.frames.features import DOSE
 from causal_ppl.frames.log import Log
 from causal_ppl.inference.ensemble.model_averaging import MOST_BASE_MODELS
-from causal_ppl.inference.fitting.gauss_newton import Fit, Start, fit_program
-from causal_ppl.inference.search.expansion import MARGIN, Hole, Node, Tree, opening
+from causal_ppl.inference.fitting.gauss_newton import (
+    LAST_STEPS,
+    WARM_STEPS,
+    Fit,
+    Start,
+)
+from causal_ppl.inference.search.astar import MARGIN
+from causal_ppl.inference.search.expansion import Hole, Node, Tree, opening
 from causal_ppl.inference.search.level_fitting import with_levels, with_needed_levels
 from causal_ppl.inference.search.level_screening import Term
+from causal_ppl.inference.search.outliers import winsorised
 from causal_ppl.inference.search.rule_proposals import Proposer
 from causal_ppl.inference.search.rule_screening import Screen
 from causal_ppl.inference.search.rule_search import RuleSearch
-from causal_ppl.inference.search.scoring import Scorer, shape_of
+from causal_ppl.inference.search.scoring import HOPELESS, Scorer, shape_of
 from causal_ppl.inference.search.wide_networks import LEAST_ROWS
 from causal_ppl.models.families import Family
 from causal_ppl.models.grammar import Grammar, Setting
@@ -28,12 +35,9 @@ from causal_ppl.models.program import Program
 from causal_ppl.models.rules import IF_CONTROL, IF_TREATED, Rule
 from causal_ppl.runtime import draw_seed
 
-# Every base model is tried on a first sample, and the best go on to a larger one. Wide networks,
-# and all final weights, are trained on every row.
+# Every base model is tried on a first sample, the best few on a second, and the winner's rules are
+# searched on all rows.
 FIRST_ROWS, SECOND_ROWS = 10_000, 64_000
-# Rules gain more from further rows than networks do, so the opening program goes on from further
-# behind, in nats a row.
-OPENING_ALLOWANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ def prepare(
         max_depth=recipe.max_depth,
     )
     gates: tuple[Rule, ...] = ((), (IF_TREATED,), (IF_CONTROL,)) if has_control else ((),)
-    screen = Screen(likelihood.inputs, (*covariates, *setting.action))
+    screen = Screen(likelihood, (*covariates, *setting.action))
     rules = RuleSearch(
         likelihood, Proposer(screen, gates, recipe.max_depth), recipe.structural_cost
     )
@@ -87,10 +91,21 @@ def affine_and_rules(log: Log, y: Tensor, family: Family, rng: np.random.Generat
     def search(scorer: Scorer) -> list[Fit]:
         return Tree((), everything).best_fits([opening(scorer)])
 
-    fit = searched_with_levels(search, scorer, everything, rng, None)[0][0]
-    if everything is scorer.rules.likelihood:
-        return fit
-    return fit_program(fit.program, everything, rng, fit.start, steps=2)
+    found, scorer = searched_with_levels(search, scorer, everything, rng, None)
+    return on_all_rows(found, scorer, everything, None)[0][0]
+
+
+def on_all_rows(
+    found: list[Fit], scorer: Scorer, everything: Likelihood, bar: tqdm | None
+) -> tuple[list[Fit], Scorer]:
+    """If the search was on a sample, go on with the best program's rules on every row."""
+    if len(everything) == len(scorer.rules.likelihood):
+        return found, scorer
+    rows, rules = winsorised(everything, found[0]) or everything, scorer.rules
+    proposer = replace(rules.proposer, screen=Screen(rows, [*rules.screen.knots]))
+    scorer = replace(scorer, rules=replace(rules, likelihood=rows, proposer=proposer))
+    root = Node(scorer.train(found[0].program, found[0].start, LAST_STEPS), scorer)
+    return Tree((), everything, bar).best_fits([root]), scorer
 
 
 def searched_with_levels(
@@ -145,8 +160,8 @@ def searched(
     small = replace(prepare(sample, recipe, parents, rng), setting=scorer.setting)
     root = opening(small)
     found = Tree(("structure", "shape"), everything, bar).best_fits([root])
-    plain = shape_of(root.fit.program)
-    allowed = {plain: OPENING_ALLOWANCE * len(sample)}
+    # Rules gain more from further rows than networks do, so they go on from further behind.
+    allowed = {shape_of(root.fit.program): HOPELESS * len(sample)}
     kept = [
         fit
         for place, fit in enumerate(found)
@@ -169,9 +184,9 @@ def continued(
     if tables := scorer.setting.tables:
         programs = [(program.with_tables(tables), start) for program, start in programs]
     first, *others = sorted(programs, key=lambda pair: not pair[0].is_linear)
-    roots = [Node(scorer.train(*first, steps=15), scorer)]
+    roots = [Node(scorer.train(*first, WARM_STEPS), scorer)]
     scorer = replace(scorer, reference=roots[0].fit)
-    roots += [Node(scorer.charged(scorer.train(*other, steps=15)), scorer) for other in others]
+    roots += [Node(scorer.charged(scorer.train(*other, WARM_STEPS)), scorer) for other in others]
     return Tree(_wide(scorer, everything) * widen, everything, bar).best_fits(roots)
 
 

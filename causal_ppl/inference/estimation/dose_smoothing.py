@@ -24,7 +24,7 @@ class Roughness:
     doubt: np.ndarray  # for each outcome, the share of the rest that is taken out
 
     @classmethod
-    def of(cls, doses: Doses, log: Log, curve: Tensor, residual: Tensor) -> "Roughness":
+    def of(cls, doses: Doses, log: Log, curve: Tensor, residual: Tensor) -> Roughness:
         """`curve` is what the model predicts at each logged dose for one typical subject."""
         log, curve, residual = log[log.treated], curve[log.treated], residual[log.treated]
         values, fine = curve.cpu().numpy(), action_features.absolute(doses, log)

@@ -30,7 +30,8 @@ class MeanOutcome:
 
         def of_fold(models: Models, log: Log, rows: Tensor) -> list[Tensor]:
             planned = log.given(plan.option[rows], plan.dose[rows])
-            matches = Matches.of(models.logging, log, planned, (raw[rows], clipped[rows]))
+            chances, is_open = (raw[rows], clipped[rows]), nuisance.had_a_chance[rows]
+            matches = Matches.of(models.logging, log, planned, chances, is_open)
             error, far = torch.zeros_like(log.y), matches.supported < NEARLY_SUPPORTED
             if far.any():
                 spreads = [mixture.moments(planned[far])[1].sqrt() for mixture in models.outcomes]

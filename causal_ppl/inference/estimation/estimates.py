@@ -42,9 +42,7 @@ class Estimate:
     imbalance: Tensor | float = 0.0
 
     @classmethod
-    def of(
-        cls, value: float, influence: Tensor, share: Tensor, cluster: Tensor | None
-    ) -> "Estimate":
+    def of(cls, value: float, influence: Tensor, share: Tensor, cluster: Tensor | None) -> Estimate:
         """From each row's influence, and its share of the weight.
 
         A unit pulls the estimate toward itself by its share, which the jackknife undoes.
@@ -58,7 +56,7 @@ class Estimate:
     @classmethod
     def mean(
         cls, scores: Tensor, weight: Tensor, cluster: Tensor | None, base: Tensor | float = 1.0
-    ) -> "Estimate":
+    ) -> Estimate:
         """The weighted mean of `scores`, over that of `base`."""
         mass = weight * base
         total = mass.sum()
@@ -66,7 +64,7 @@ class Estimate:
         return cls.of(float(value), (weight * scores - value * mass) / total, mass / total, cluster)
 
     @classmethod
-    def weighted_sum(cls, weights: Sequence[float], parts: Sequence["Estimate"]) -> "Estimate":
+    def weighted_sum(cls, weights: Sequence[float], parts: Sequence[Estimate]) -> Estimate:
         pairs = [(weight, part) for weight, part in zip(weights, parts, strict=True) if weight]
         return cls(
             sum(weight * part.value for weight, part in pairs),
@@ -78,9 +76,7 @@ class Estimate:
         )
 
     @classmethod
-    def through(
-        cls, function: Callable[[Tensor], Tensor], parts: Sequence["Estimate"]
-    ) -> "Estimate":
+    def through(cls, function: Callable[[Tensor], Tensor], parts: Sequence[Estimate]) -> Estimate:
         """A smooth function of estimates, by the delta method."""
         with torch.enable_grad():
             values = [part.value for part in parts]
@@ -89,12 +85,12 @@ class Estimate:
             gradient = torch.autograd.grad(value, point)[0].tolist()
         return replace(cls.weighted_sum(gradient, parts), value=value.item(), bounds=NO_BOUNDS)
 
-    def __sub__(self, other: "Estimate") -> "Estimate":
+    def __sub__(self, other: Estimate) -> Estimate:
         same = self.value == other.value and self.influence.equal(other.influence)
         unseen = 0.0 if same else float(np.hypot(self.unseen_error, other.unseen_error))
         return replace(Estimate.weighted_sum((1, -1), (self, other)), unseen_error=unseen)
 
-    def unbounded(self) -> "Estimate":
+    def unbounded(self) -> Estimate:
         """The same number, for which the rows support no interval."""
         return replace(self, unseen_error=np.inf)
 
@@ -139,7 +135,7 @@ class Estimates:
     parts: np.ndarray | None = None  # influences by groups of units; never saved
 
     @classmethod
-    def of(cls, estimates: Sequence[Estimate], index: pd.Index) -> "Estimates":
+    def of(cls, estimates: Sequence[Estimate], index: pd.Index) -> Estimates:
         value, sd, df, low, high = np.array([(e.value, e.sd, e.df, *e.bounds) for e in estimates]).T
         first = estimates[0].influence
         groups = torch.arange(len(first), device=first.device) % BOOTSTRAP_GROUPS

@@ -17,7 +17,8 @@ from causal_ppl.inference.ensemble.learning import synthesise
 from causal_ppl.inference.ensemble.mixture import Mixture
 from causal_ppl.inference.ensemble.searches import Recipe
 from causal_ppl.inference.estimation.user_models import UserFits, UserModels
-from causal_ppl.models.families import Family, choose_family
+from causal_ppl.models.families import Family
+from causal_ppl.models.family_names import choose_family
 from causal_ppl.models.grammar import Grammar
 
 
@@ -38,12 +39,12 @@ class Models:
         ours = self.predict(log)
         return ours if self.users is None else self.users.outcomes(log, ours)
 
-    def with_shares(self, shares: tuple[Tensor, float]) -> "Models":
+    def with_shares(self, shares: tuple[Tensor, float]) -> Models:
         assert self.users is not None
         users = replace(self.users, shares=shares)
         return Models(replace(self.logging, blend=users.treated), self.outcomes, users)
 
-    def stacked_like(self, other: "Models") -> "Models":
+    def stacked_like(self, other: Models) -> Models:
         return self if other.users is None else self.with_shares(other.users.shares)
 
     def effect(self, log: Log, action: Action, baseline: Action) -> Tensor:
@@ -64,7 +65,7 @@ class Learner:
     users: UserModels | None = None
 
     @classmethod
-    def default(cls, schema: Schema, log: Log) -> "Learner":
+    def default(cls, schema: Schema, log: Log) -> Learner:
         """The default search, with each outcome's own family."""
         return cls(
             Recipe(Grammar(without=("wide",)), are_arms=schema.actions.candidate is None),

@@ -26,7 +26,7 @@ class Nuisance:
     models: tuple[Models, ...]
 
     @classmethod
-    def of(cls, log: Log, models: Models) -> "Nuisance":
+    def of(cls, log: Log, models: Models) -> Nuisance:
         return cls(log, torch.zeros_like(log.option)[:, None], (models,))
 
     @cached_property
@@ -154,14 +154,14 @@ class Nuisance:
             return torch.zeros_like(self.log.y)
         return torch.stack([self.balancer.purged(part) for part in self.each(_intercepts)[0].T], 1)
 
-    def only(self, rows: Tensor) -> "Nuisance":
+    def only(self, rows: Tensor) -> Nuisance:
         return Nuisance(self.log[rows], self.fold[rows], self.models)
 
     @cached_property
     def had_a_chance(self) -> Tensor:
         return self.models[0].logging.had_a_chance(self.log)
 
-    def comparable(self) -> "Nuisance":
+    def comparable(self) -> Nuisance:
         """With no weight on the rows whose arm was certain, of which the log can show nothing."""
         if self.had_a_chance.all():
             return self

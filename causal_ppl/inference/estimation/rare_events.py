@@ -20,7 +20,7 @@ class RareEvents:
     size: Tensor  # of a typical event; zero for an outcome with no such value
 
     @classmethod
-    def of(cls, y: Tensor, families: Sequence[Family]) -> "RareEvents":
+    def of(cls, y: Tensor, families: Sequence[Family]) -> RareEvents:
         departure = y - y.median(0).values
         occurred = departure != 0
         size = (departure.square().sum(0) / occurred.sum(0)).sqrt()

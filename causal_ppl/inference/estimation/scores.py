@@ -31,7 +31,7 @@ class Correction:
     imbalance: Tensor | float = 0.0  # (features, outcomes): the signed parts of a further bias
     exposure: Tensor | float = 1.0  # how much of that bias is each row's
 
-    def scaled(self, factor: Tensor) -> "Correction":
+    def scaled(self, factor: Tensor) -> Correction:
         error = self.extrapolation_error * factor.abs()[:, None]
         weight, exposure = self.weight * factor, self.exposure * factor
         return replace(self, weight=weight, extrapolation_error=error, exposure=exposure)
@@ -65,7 +65,7 @@ class Score:
         """The weight that each row's residual has in its score."""
         return torch.stack([part.weight for part in self.corrections]).sum(0)
 
-    def __sub__(self, other: "Score") -> "Score":
+    def __sub__(self, other: Score) -> Score:
         negated = (part.scaled(-torch.ones_like(part.weight)) for part in other.corrections)
         pairs = zip(self.bounds, other.bounds, strict=True)
         return Score(
@@ -75,15 +75,15 @@ class Score:
             tuple(bounds_of_sum((1, -1), pair) for pair in pairs),
         )
 
-    def with_known(self, values: Tensor, bounds: Sequence[Bounds]) -> "Score":
+    def with_known(self, values: Tensor, bounds: Sequence[Bounds]) -> Score:
         plug_in = torch.column_stack([self.plug_in, values])
         return replace(self, plug_in=plug_in, bounds=(*self.bounds, *bounds))
 
-    def scaled(self, factor: Tensor) -> "Score":
+    def scaled(self, factor: Tensor) -> Score:
         """The score of getting the action with this chance, and the baseline otherwise."""
         return replace(self.tilted(factor, factor), population=self.population)
 
-    def tilted(self, tilt: Tensor, population: Tensor) -> "Score":
+    def tilted(self, tilt: Tensor, population: Tensor) -> Score:
         """The score for a population with weights `tilt`, of which `population` is unbiased."""
         corrections = tuple(part.scaled(tilt) for part in self.corrections)
         plug_in = self.plug_in * population[:, None]

@@ -28,7 +28,7 @@ class UserModels:
     acting: tuple[int, ...]  # the action's columns that vary
 
     @classmethod
-    def of(cls, outcome: Any, propensity: Any, schema: Schema) -> "UserModels | None":
+    def of(cls, outcome: Any, propensity: Any, schema: Schema) -> UserModels | None:
         if outcome is None and propensity is None:
             return None
         for name, model, method in (
@@ -58,7 +58,7 @@ class UserModels:
             parts.append(action[:, self.acting])
         return np.column_stack(parts)
 
-    def fit(self, log: Log, outcomes: int, seed: int) -> "UserFits":
+    def fit(self, log: Log, outcomes: int, seed: int) -> UserFits:
         def fitted(model: Any, target: Tensor, with_action: bool) -> Any:
             if model is None:
                 return None
@@ -93,7 +93,7 @@ class UserFits:
     propensity: Any
     shares: tuple[Tensor, float]  # theirs: in each outcome, and in the propensity
 
-    def alone(self) -> "UserFits":
+    def alone(self) -> UserFits:
         return replace(self, shares=(torch.ones_like(self.shares[0]), 1.0))
 
     def outcomes(self, log: Log, ours: Tensor) -> Tensor:

@@ -20,11 +20,11 @@ SPARSE_DF = 2.0
 UNTUNED_STEPS = 6
 # Past this many multiplications a step's curvature comes from a sample of the rows.
 CURVATURE_WORK = 1e8
-FEW_STEPS = 4
 TOLERANCE = 0.1
 NO_DAMPING = 0.2  # too slight to be worth a second factorisation
 LIFT = 1.5
-STEPS = 30
+# From a random start, from a like program, from the same program, and after a slight change.
+STEPS, WARM_STEPS, BRIEF_STEPS, LAST_STEPS = 30, 15, 4, 2
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Fit:
         return self.loss + self.cost
 
     @property
-    def start(self) -> "Start":
+    def start(self) -> Start:
         unpack = self.program.unpack
         return Start(unpack(self.mean), unpack(self.precision), self.noise)
 
@@ -89,7 +89,7 @@ def fit_program(
     start = start or Start()
     mean, precision = (vector.to(likelihood.y) for vector in start.vectors(program, rng))
     noise = start.noise or likelihood.first_noise()
-    problem = _Problem(program, likelihood, exact=steps <= FEW_STEPS)
+    problem = _Problem(program, likelihood, exact=steps <= BRIEF_STEPS)
     fresh = any(site.prior.jitter and site.node not in start.mean for site in program.sites)
     untuned = UNTUNED_STEPS if fresh else 0
     linear = program.is_linear

@@ -36,8 +36,8 @@ class Towers:
         gated: bool,
         like: Tensor,
         rng: np.random.Generator,
-    ) -> "Towers":
-        params = {}
+    ) -> Towers:
+        params: dict[str, np.ndarray] = {}
         for tower, own in enumerate(columns):
             sizes = (len(own), *WIDTHS)
             for layer, (inputs, units) in enumerate(zip(sizes, WIDTHS, strict=False)):
@@ -70,7 +70,7 @@ class Residuals:
     height: Tensor  # each row's log likelihood under the fit
 
     @classmethod
-    def of(cls, fit: Fit, likelihood: Likelihood) -> "Residuals":
+    def of(cls, fit: Fit, likelihood: Likelihood) -> Residuals:
         value = jacobians.values(fit.program, fit.mean, likelihood)
         score, information = likelihood.score(value, fit.noise)
         height = likelihood.rows(value, fit.noise)

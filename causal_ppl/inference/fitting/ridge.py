@@ -17,6 +17,16 @@ def indicators(codes: np.ndarray, size: int, values: np.ndarray | float = 1.0) -
     return sparse.csr_array(entries, shape=(len(codes), size), dtype=float)
 
 
+def likeliest_variance(variances: np.ndarray, scores: np.ndarray, masses: np.ndarray) -> np.ndarray:
+    """Of these prior variances for independent weights, the one of highest marginal likelihood.
+
+    `scores` (..., weights) and `masses` are the gradient and the curvature at zero.
+    """
+    growth = np.outer(variances, masses)
+    gains = scores**2 @ (variances[:, None] / (1 + growth)).T - np.log1p(growth).sum(1)
+    return variances[gains.argmax(-1)]
+
+
 @dataclass(frozen=True)
 class Ridge:
     """The system `Aᵀ diag(weight) A + diag(precision)`, for `A = [dense | *levels]`."""

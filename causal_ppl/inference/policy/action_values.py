@@ -40,7 +40,7 @@ class ActionSet:
         shares: Tensor,
         charges: Tensor,
         doses: Tensor,
-    ) -> "ActionSet":
+    ) -> ActionSet:
         """Judge options against the logged ones. `same` is each one's logged number, or -1."""
         seen = 1 + (shares > NEVER).nonzero()[:, 0].cpu()
         is_new = ~torch.isin(same, seen) & (same != 0)
@@ -71,7 +71,7 @@ class ActionValues:
     allowed: Tensor
     familiar: Tensor  # (rows,): whether any action is supported
 
-    def __getitem__(self, rows: Tensor) -> "ActionValues":
+    def __getitem__(self, rows: Tensor) -> ActionValues:
         option = self.option if len(self.option) == 1 else self.option[rows]
         return ActionValues(
             self.subjects[rows],

@@ -31,7 +31,7 @@ class Limits:
     amounts: Tensor
 
     @classmethod
-    def of(cls, decision: DecisionRule, share: Any, budget: Any) -> "Limits":
+    def of(cls, decision: DecisionRule, share: Any, budget: Any) -> Limits:
         if share is not None and decision.value_model.treats_everyone:
             raise ValueError(
                 "`share` needs an untreated baseline, and this log has none. Use `budget`, or "
@@ -52,14 +52,14 @@ class Limits:
         return limits
 
     @classmethod
-    def unlimited(cls, decision: DecisionRule) -> "Limits":
+    def unlimited(cls, decision: DecisionRule) -> Limits:
         return cls(None, *decision.goal.limits(None))
 
     @property
     def binds(self) -> bool:
         return self.share is not None or len(self.amounts) > 0
 
-    def scaled(self, factor: float) -> "Limits":
+    def scaled(self, factor: float) -> Limits:
         return replace(self, amounts=self.amounts * factor)
 
 

@@ -25,23 +25,23 @@ class Plan(PerRow):
     def __len__(self) -> int:
         return len(self.treat)
 
-    def like(self, rows: int) -> "Plan":
+    def like(self, rows: int) -> Plan:
         """An unfilled plan of this kind, for `write`."""
         return self.combined([self], lambda own: own[0].new_empty(rows, *own[0].shape[1:]))
 
-    def write(self, start: int, other: "Plan") -> None:
+    def write(self, start: int, other: Plan) -> None:
         self.combined(
             [self[start : start + len(other)], other], lambda pair: pair[0].copy_(pair[1])
         )
 
-    def where(self, keep: Tensor, other: "Plan") -> "Plan":
+    def where(self, keep: Tensor, other: Plan) -> Plan:
         return self.combined([self, other], lambda pair: pair[0].t().where(keep, pair[1].t()).t())
 
-    def treating(self, treat: Tensor) -> "Plan":
+    def treating(self, treat: Tensor) -> Plan:
         return replace(self, treat=treat)
 
     @property
-    def for_everyone(self) -> "Plan":
+    def for_everyone(self) -> Plan:
         """Treating all for whom some action is supported."""
         return self.treating(self.priority.isfinite())
 
@@ -61,7 +61,7 @@ class Recipients(PerRow):
     label: Tensor
 
     @classmethod
-    def of(cls, subjects: Log) -> "Recipients":
+    def of(cls, subjects: Log) -> Recipients:
         assert subjects.charges is not None
         profile = hashed((*subjects.profile, *subjects.charges.T), len(subjects)).view(np.int64)
         hashes = torch.from_numpy(profile).to(subjects.option)
@@ -87,16 +87,16 @@ class StochasticPlan(PerRow):
     dose: Tensor
 
     @classmethod
-    def of(cls, plan: Plan) -> "StochasticPlan":
+    def of(cls, plan: Plan) -> StochasticPlan:
         return cls(plan.treat.double(), plan.option, plan.dose)
 
     @classmethod
-    def constant(cls, log: Log, option: Tensor | int, dose: Tensor | float) -> "StochasticPlan":
+    def constant(cls, log: Log, option: Tensor | int, dose: Tensor | float) -> StochasticPlan:
         given = log.given(option, dose)
         return cls(torch.ones_like(log.weight), given.option, given.dose)
 
     @classmethod
-    def before_the_lot(cls, plan: Plan, subjects: Log) -> "StochasticPlan":
+    def before_the_lot(cls, plan: Plan, subjects: Log) -> StochasticPlan:
         """Subjects that differ only in their luck at a tie share its outcome alike."""
         keys = (Recipients.of(subjects).profile, plan.option, plan.dose)
         tie = torch.from_numpy(ranks((key.cpu() for key in keys), len(plan))).to(plan.option)
@@ -104,7 +104,7 @@ class StochasticPlan(PerRow):
         return cls((treated / mass)[tie], plan.option, plan.dose)
 
     @classmethod
-    def shuffled(cls, plan: Plan, log: Log, rng: np.random.Generator) -> "StochasticPlan":
+    def shuffled(cls, plan: Plan, log: Log, rng: np.random.Generator) -> StochasticPlan:
         """The plan's weighted share and mix of actions, dealt out without regard to the subject."""
         mass = (log.weight * plan.treat if plan.treat.any() else log.weight).cumsum(0)
         evenly = (log.shuffle(rng) + 0.5).double() / len(log) * mass[-1]

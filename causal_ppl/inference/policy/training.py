@@ -51,7 +51,7 @@ class Experience:
         action_values: ActionValues,
         action_set: ActionSet,
         nuisance: Nuisance,
-    ) -> "Experience":
+    ) -> Experience:
         log, value_model = nuisance.log, decision.value_model
         full, acting = nuisance.models[0].logging, value_model.models.logging
         inverse = 1 / nuisance.probability(log.option)[1]
@@ -88,7 +88,7 @@ class Experience:
         )
         return cls(action_values, *(part.float() for part in parts))
 
-    def __getitem__(self, rows: Tensor) -> "Experience":
+    def __getitem__(self, rows: Tensor) -> Experience:
         parts = (self.logged, self.chance, self.control, self.residual, self.weight)
         return Experience(self.action_values[rows], *(part[rows] for part in parts))
 

@@ -3,13 +3,12 @@
 import heapq
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
-Node = TypeVar("Node")
+MARGIN = 3.0  # nats behind the best, where a program's posterior odds are 1 in 20
 
 
 @dataclass(frozen=True)
-class Scored(Generic[Node]):
+class Scored[Node]:
     """A node with its score if it is complete, or else a bound on its completions' scores."""
 
     node: Node
@@ -18,7 +17,7 @@ class Scored(Generic[Node]):
 
 
 @dataclass(frozen=True)
-class Found(Generic[Node]):
+class Found[Node]:
     """The complete nodes met, best first, and whether the cap ended the search."""
 
     complete: list[Scored[Node]]
@@ -26,7 +25,7 @@ class Found(Generic[Node]):
     capped: bool
 
 
-def search(
+def search[Node](
     first: Iterable[Scored[Node]],
     expand: Callable[[Node], Iterable[Scored[Node]]],
     max_expansions: int,

@@ -7,15 +7,15 @@ import numpy as np
 from causal_ppl.frames.log import Inputs
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit
+from causal_ppl.inference.search.astar import MARGIN
 from causal_ppl.inference.search.rule_search import RuleSearch, rule_weights
 from causal_ppl.models.grammar import KERNEL_OPTIONS
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.primitive import Leaf, Positions
 from causal_ppl.models.readable import Affine
 
-NETWORK_COLUMNS = 20
-MODIFIERS = 6
-LEAST_GAIN = 2.0  # nats
+# Gauss-Newton is cubic in the parameters, so narrow networks and shapes read few columns.
+NETWORK_COLUMNS, MODIFIERS = 20, 6
 
 
 def predictors(fit: Fit, count: int, most: int = NETWORK_COLUMNS) -> Positions:
@@ -45,9 +45,10 @@ def modifiers(fit: Fit, search: RuleSearch) -> Positions:
         if acted.std() > 0:
             screened = search.screen.best_gains(acted - acted.mean(), score, information)
             hints |= {column: max(gain, hints[column]) for column, gain in screened.items()}
+    contrast = float(information.sum()) / 4  # what two equal arms know of their difference
     for column, gain in gains.items():
-        hints[column] += gain * float(information.sum()) / 4 + LEAST_GAIN
-    ranked = sorted((c for c in hints if c >= 0 and hints[c] > LEAST_GAIN), key=lambda c: -hints[c])
+        hints[column] += gain * contrast + MARGIN
+    ranked = sorted((c for c in hints if c >= 0 and hints[c] > MARGIN), key=lambda c: -hints[c])
     return Positions(sorted(ranked[:MODIFIERS]))
 
 
@@ -56,7 +57,7 @@ def _reliance(fit: Fit, likelihood: Likelihood) -> dict[int, float]:
     effect = fit.program.effect
     used = {factor.column for rule in effect.rules for factor in rule}
     used.update(c for node in effect.nodes if isinstance(node, Leaf) for c in node.columns)
-    inputs = likelihood.sample(2_000).inputs
+    inputs = likelihood.inputs
     params = fit.program.unpack(fit.mean.to(inputs.x))
     before, reliance = effect.compute(params, inputs), {}
     for column in sorted(c for c in used if c >= 0):

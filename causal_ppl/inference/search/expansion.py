@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 
 from causal_ppl.inference.fitting.gauss_newton import Fit
 from causal_ppl.inference.search import column_selection
-from causal_ppl.inference.search.astar import Scored, search
+from causal_ppl.inference.search.astar import MARGIN, Scored, search
 from causal_ppl.inference.search.scoring import Scorer, shape_of
 from causal_ppl.inference.search.wide_networks import widened
 from causal_ppl.models.grammar import Grammar
@@ -29,8 +29,8 @@ from causal_ppl.models.primitive import Linear
 from causal_ppl.models.program import Program
 from causal_ppl.runtime import note
 
-MARGIN = 3.0  # nats behind the best, where a program's posterior odds are 1 in 20
 LEAST_GAIN = 1.0  # nats, below which a round of rules closes their hole
+# Caps on work. The paper's grammar is endless, and gets one expansion for each level of depth.
 MAX_ROUNDS = 14
 MAX_EXPANSIONS = {"default": 60, "paper": MAX_ROUNDS + 5}
 
@@ -93,7 +93,9 @@ class Tree:
             if "shape" in self.holes:
                 yield Scored(Node(fit, scorer, "shape"), fit.score - scorer.effect_cost(fit), False)
             if "wide" in self.holes:  # costly, so it waits for all else
-                yield Scored(Node(fit, scorer, "wide"), fit.score + MARGIN - 1e-6, False)
+                yield Scored(
+                    Node(fit, scorer, "wide"), np.nextafter(fit.score + MARGIN, -np.inf), False
+                )
 
     def _fill_rules(self, node: Node) -> Iterator[Scored[Node]]:
         fit = node.scorer.with_more_rules(node.fit, node.rounds)

@@ -1,7 +1,7 @@
 """Fitting hierarchical intercepts beside a program, by indexing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,17 +9,19 @@ import torch
 
 from causal_ppl.frames.log import Log
 from causal_ppl.inference.fitting import jacobians
-from causal_ppl.inference.fitting.gauss_newton import Fit, fit_program
-from causal_ppl.inference.fitting.ridge import Ridge, indicators
+from causal_ppl.inference.fitting.gauss_newton import LAST_STEPS, Fit, fit_program
+from causal_ppl.inference.fitting.ridge import Ridge, indicators, likeliest_variance
 from causal_ppl.inference.search import level_screening
 from causal_ppl.inference.search.level_screening import Between, Term
 from causal_ppl.models.levels import Levels
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.operators import Multiply
+from causal_ppl.models.primitive import Primitive
 from causal_ppl.models.readable import Treated
 
 ROUNDS, MOST_ADDITIONS, TOLERANCE = 4, 4, 1e-5
 VARIANCES = 2.0 ** np.arange(-14, 6.1, 0.25)  # tried for each term, in the program's units
+FIRST_VARIANCE = 0.1
 VAGUE = 0.01  # the prior precision of the weights that are not shrunk
 LARGEST_STEP = 3.0  # of a linked value, beyond which its quadratic expansion says little
 
@@ -44,65 +46,76 @@ def with_needed_levels(
 def with_levels(
     fit: Fit, terms: Sequence[Term], likelihood: Likelihood, rng: np.random.Generator
 ) -> Fit:
-    """Alternate between these terms' intercepts and the program's weights.
+    """Alternate between these terms' intercepts and the program's weights."""
+    log, bare = likelihood.log, fit.program.with_tables(())
+    loose = replace(likelihood, log=replace(log, cluster=None))
+    design = _Design(log, terms)
+    variances, own_part = [FIRST_VARIANCE] * len(design.blocks), np.zeros(len(log))
+    coefficients = np.zeros(sum(part.shape[1] for part in (design.dense, *design.blocks)))
+    for _ in range(ROUNDS):
+        value = jacobians.values(bare, fit.mean, loose)
+        value += torch.from_numpy(own_part).to(value)
+        score, information = (part.cpu().numpy() for part in loose.score(value, fit.noise))
+        for _ in range(2):
+            ridge = design.ridge(information, variances)
+            solution = ridge.solve(ridge.sums(score + information * own_part), TOLERANCE)
+            variances = _likeliest_variances(ridge, solution, variances)
+        step = solution - coefficients
+        step[: design.ends[0]] = 0
+        if likelihood.family.link:
+            step /= max(1, np.quantile(np.abs(ridge.times(step)), 0.99) / LARGEST_STEP)
+        coefficients += step
+        own_part = ridge.times(coefficients)
+        program = bare.with_tables([*design.tables(ridge, coefficients, variances)])
+        fit = fit_program(program, likelihood, rng, fit.start, LAST_STEPS)
+    return fit
+
+
+class _Design:
+    """The columns that give each level its intercept.
 
     A level's prior mean is linear in its mean action (Mundlak's device). Shrinkage would otherwise
     leave part of its intercept to be taken for the action's effect. A cluster's table holds that
     prior mean alone, since the likelihood integrates out the rest.
     """
-    log, bare = likelihood.log, fit.program.with_tables(())
-    loose = replace(likelihood, log=replace(log, cluster=None))
-    clusters = level_screening.cluster_terms(log) if log.cluster is not None else []
-    every = list(dict.fromkeys([*terms, *clusters]))
-    codes = [term.codes(log) for term in every]
-    treated, action = log.treated.cpu().numpy(), level_screening.action_summaries(log).cpu().numpy()
-    blocks = [
-        indicators(own, math.prod(term.sizes(log)), treated if term.gated else 1.0)
-        for term, own in zip(every, codes, strict=True)
-    ]
-    means = [
-        _mean_actions(log, own, block.shape[1], action[: len(action) * is_pushed])
-        for term, own, block in zip(every, codes, blocks, strict=True)
-        for is_pushed in [term in terms and not term.gated]
-    ]
-    # The program's own constant and mean effects move with the tables, or rounds would be slow.
-    shared = np.column_stack([np.ones(len(log)), *action])
-    dense = np.column_stack([shared, *(m[own] for m, own in zip(means, codes, strict=True))])
-    ends = shared.shape[1] + np.cumsum([0, *(table.shape[1] for table in means)])
-    variances = [0.1] * len(every)
-    coefficients = np.zeros(dense.shape[1] + sum(block.shape[1] for block in blocks))
-    own_part = np.zeros(len(log))
-    for _ in range(ROUNDS):
-        value = jacobians.values(bare, fit.mean, loose)
-        value += torch.from_numpy(own_part).to(value)
-        score, information = (part.cpu().numpy() for part in loose.score(value, fit.noise))
-        masses = [information @ block for block in blocks]
-        for _ in range(2):
-            parts = [np.full(b.shape[1], 1 / v) for b, v in zip(blocks, variances, strict=True)]
-            precision = np.concatenate([np.full(dense.shape[1], VAGUE), *parts])
-            ridge = Ridge(dense, blocks, information, precision)
-            solution = ridge.solve(ridge.sums(score + information * own_part), TOLERANCE)
-            intercepts = ridge.split(solution)[1:]
-            variances = [*map(_likeliest_variance, intercepts, masses, variances)]
-        step = solution - coefficients
-        step[: shared.shape[1]] = 0
-        if likelihood.family.link:
-            step /= max(1, np.quantile(np.abs(ridge.times(step)), 0.99) / LARGEST_STEP)
-        coefficients += step
-        own_part = ridge.times(coefficients)
+
+    def __init__(self, log: Log, terms: Sequence[Term]) -> None:
+        self.log, self.terms = log, terms
+        self.clusters = level_screening.cluster_terms(log) if log.cluster is not None else []
+        every = list(dict.fromkeys([*terms, *self.clusters]))
+        treated = log.treated.cpu().numpy()
+        action = level_screening.action_summaries(log).cpu().numpy()
+        self.codes = [term.codes(log) for term in every]
+        self.blocks, self.means = [], []
+        for term, codes in zip(every, self.codes, strict=True):
+            size, is_pushed = math.prod(term.sizes(log)), term in terms and not term.gated
+            self.blocks.append(indicators(codes, size, treated if term.gated else 1.0))
+            self.means.append(_mean_actions(log, codes, size, action if is_pushed else action[:0]))
+        # The program's own constant and mean effects move with the tables, or rounds would be slow.
+        shared = np.column_stack([np.ones(len(log)), *action])
+        own = (means[codes] for means, codes in zip(self.means, self.codes, strict=True))
+        self.dense = np.column_stack([shared, *own])
+        self.ends = np.cumsum([part.shape[1] for part in (shared, *self.means)])
+
+    def ridge(self, information: np.ndarray, variances: list[float]) -> Ridge:
+        sizes = [part.shape[1] for part in (self.dense, *self.blocks)]
+        precision = np.repeat([VAGUE, *(1 / variance for variance in variances)], sizes)
+        return Ridge(self.dense, self.blocks, information, precision)
+
+    def tables(
+        self, ridge: Ridge, coefficients: np.ndarray, variances: list[float]
+    ) -> Iterator[Primitive]:
         slopes, *intercepts = ridge.split(coefficients)
-        tables = []
-        for i, term in enumerate(terms):
-            is_own = term not in clusters
-            expected = means[i] @ slopes[ends[i] : ends[i + 1]]
-            variance = is_own / (masses[i] + 1 / variances[i])
-            used = variance @ masses[i]
-            variance[masses[i] == 0] += is_own * expected[codes[i]].var()  # its actions are unknown
+        for i, term in enumerate(self.terms):
+            is_own, codes = term not in self.clusters, self.codes[i]
+            masses = ridge.weight @ self.blocks[i]
+            expected = self.means[i] @ slopes[self.ends[i] : self.ends[i + 1]]
+            variance = is_own / (masses + 1 / variances[i])
+            used = variance @ masses
+            variance[masses == 0] += is_own * expected[codes].var()  # its actions are unknown
             mean = expected + is_own * intercepts[i]
-            table = table_of(term, log, codes[i], mean, variance, used)
-            tables.append(Multiply(Treated(), table) if term.gated else table)
-        fit = fit_program(bare.with_tables(tables), likelihood, rng, fit.start, steps=2)
-    return fit
+            table = table_of(term, self.log, codes, mean, variance, used)
+            yield Multiply(Treated(), table) if term.gated else table
 
 
 def _mean_actions(log: Log, codes: np.ndarray, size: int, action: np.ndarray) -> np.ndarray:
@@ -116,13 +129,14 @@ def _mean_actions(log: Log, codes: np.ndarray, size: int, action: np.ndarray) ->
     return means.reshape(-1, size).T * (np.arange(size) > 0)[:, None]
 
 
-def _likeliest_variance(intercepts: np.ndarray, masses: np.ndarray, variance: float) -> float:
-    """By the marginal likelihood of one term's levels, given the other terms."""
-    seen = masses > 0
-    squares, masses = (intercepts * (masses + 1 / variance))[seen] ** 2, masses[seen]
-    growth = np.outer(VARIANCES, masses)
-    gains = VARIANCES * (squares / (1 + growth)).sum(1) - np.log1p(growth).sum(1)
-    return float(VARIANCES[gains.argmax()])
+def _likeliest_variances(ridge: Ridge, solution: np.ndarray, variances: list[float]) -> list[float]:
+    """By the marginal likelihood of each term's levels, given the other terms."""
+    found = []
+    for block, own, old in zip(ridge.levels, ridge.split(solution)[1:], variances, strict=True):
+        masses = ridge.weight @ block
+        scores, seen = own * (masses + 1 / old), masses > 0
+        found.append(float(likeliest_variance(VARIANCES, scores[seen], masses[seen])))
+    return found
 
 
 def table_of(

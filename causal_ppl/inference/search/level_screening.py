@@ -11,7 +11,7 @@ from scipy import special
 from torch import Tensor
 
 from causal_ppl.frames.covariates import FLAGGED_LEVELS
-from causal_ppl.frames.log import Log
+from causal_ppl.frames.log import MOST_TRAITS, Log, action_columns
 from causal_ppl.models.levels import Levels, cell_of
 from causal_ppl.models.program import Program
 
@@ -32,7 +32,7 @@ class Term(NamedTuple):
     gated: bool = False
 
     @classmethod
-    def all_in(cls, program: Program, log: Log) -> list["Term"]:
+    def all_in(cls, program: Program, log: Log) -> list[Term]:
         def groupings(table: Levels) -> tuple[int, ...]:
             return tuple(len(log.groupings) + place for place in table.settings["places"])
 
@@ -71,7 +71,7 @@ class Between(NamedTuple):
     p_value: float
 
     @classmethod
-    def of(cls, codes: np.ndarray, values: np.ndarray) -> "Between":
+    def of(cls, codes: np.ndarray, values: np.ndarray) -> Between:
         """From products of different rows in a level, which unequal noise does not inflate."""
         values = values - values.mean()
         squares = values * values
@@ -151,8 +151,8 @@ def called_for(log: Log, score: Tensor, known: Sequence[Term], first: bool) -> l
 
 def action_summaries(log: Log) -> Tensor:
     """The parts of the action that a level may push; shaped (parts, rows)."""
-    action = log.inputs().action.T
-    parts = torch.cat([action[:2], action[2:][-20:]])
+    options = torch.cat([log.options[:, :2], log.options[:, 2:][:, -MOST_TRAITS:]], 1).double()
+    parts = action_columns(options, log.option, log.dose).T
     return parts[parts.amax(1) > parts.amin(1)]
 
 

@@ -1,5 +1,6 @@
 """Keeping outliers and unusually noisy rows from buying structure."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,9 @@ from causal_ppl.models.likelihood import Likelihood
 ROW_GAIN = 4.0  # the most nats that one row may earn a base model
 # Nats charged for each unit by which a rule's own rows are noisier than the model assumes.
 NOISE_SURCHARGE = 10.0
+CLIP = 3.7  # median absolute residuals: 2.5 standard deviations of Normal noise
+# Clipping must cut the variance by a factor between these. Beyond, the tails are the outcome.
+HEAVY_TAILS = (1.5, 20)
 
 
 def gain_from_outliers(richer: Fit, simpler: Fit, likelihood: Likelihood) -> float:
@@ -36,7 +40,7 @@ def gain_from_outliers(richer: Fit, simpler: Fit, likelihood: Likelihood) -> flo
 
 
 def surcharges(
-    sweep: RuleSampler, response: Tensor, blocks: list[tuple[slice, Tensor]], residual: Tensor
+    sweep: RuleSampler, response: Tensor, blocks: Iterable[tuple[slice, Tensor]], residual: Tensor
 ) -> np.ndarray:
     """Extra cost for rules that rest on unusually noisy rows, so that outliers cannot buy one.
 
@@ -52,20 +56,21 @@ def surcharges(
     own = torch.from_numpy(~sweep.active).to(response)
     others = torch.cat([response * own - response[:, members] @ among, among]).T
     used = [*range(kept), *(kept + member for member in members)]
-    moments = response.new_zeros(5, len(own))
+    moments = response.new_zeros(())
     for rows, block in blocks:
         part = torch.addmm(
             block[kept:] * own.to(block)[:, None], others.to(block), block[used], alpha=-1
         )
         errors, squares = residual[rows].to(block), part * part
         sums = [part @ errors, squares.sum(1), squares @ errors**2, part.mul_(squares) @ errors]
-        moments += torch.stack([*sums, squares.square_().sum(1)])
+        moments = moments + torch.stack([*sums, squares.square_().sum(1)]).double()
     gradient, mass, noise, cross, fourth = moments.cpu().numpy()
     # The prior counts as well-behaved rows, so a rule that adds next to nothing is left alone.
     total = mass + sweep.precision
-    weight, leverage = gradient / total, np.minimum(fourth / total**2, 0.9)
+    weight, leverage = gradient / total, np.minimum(fourth / total**2, 0.5)
     spread = (noise - 2 * weight * cross + weight**2 * fourth) / (1 - leverage) ** 2
-    return np.where(leverage < 0.5, NOISE_SURCHARGE * np.maximum((spread - mass) / total, 0), 1e6)
+    # A rule that rests on two rows or fewer is never taken.
+    return np.where(leverage < 0.5, NOISE_SURCHARGE * ((spread - mass) / total).clip(0), np.inf)
 
 
 def winsorised(likelihood: Likelihood, fit: Fit) -> Likelihood | None:
@@ -80,9 +85,10 @@ def winsorised(likelihood: Likelihood, fit: Fit) -> Likelihood | None:
         likelihood.scale(fit.noise),
     )
     residual = (likelihood.y - value) / scale
-    limit = 2.5 * 1.48 * residual.abs().median()
+    limit = CLIP * residual.abs().median()
     tails = sorted([int((residual > limit).sum()), int((residual < -limit).sum())])
     clipped = residual.clamp(-limit, limit)
-    if 2 * tails[0] < tails[1] or not 1.5 < residual.var() / clipped.var() < 20:
+    least, most = HEAVY_TAILS
+    if 2 * tails[0] < tails[1] or not least < residual.var() / clipped.var() < most:
         return None
     return replace(likelihood, y=(value + scale * clipped).float().double())

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from causal_ppl.inference.fitting.gauss_newton import Fit, fit_program
+from causal_ppl.inference.fitting.gauss_newton import BRIEF_STEPS, WARM_STEPS, Fit, fit_program
 from causal_ppl.inference.search.outliers import gain_from_outliers
 from causal_ppl.inference.search.rule_search import RuleSearch, rule_weights, with_rules
 from causal_ppl.models.operators import Add, Exp, IfThenElse, Multiply
@@ -24,7 +24,7 @@ def pruned(fit: Fit, search: RuleSearch, rng: np.random.Generator) -> Fit:
         )
 
     if any(isinstance(node, Exp) for node in fit.program.nodes):
-        fit = better(fit, fit.program.base_model.rewritten(_straightened), steps=4)
+        fit = better(fit, fit.program.base_model.rewritten(_straightened), BRIEF_STEPS)
     # Parts that mix baseline and effect go first, since they can hide behind a constant.
     for node in reversed(fit.program.base_model.addends):
         rest = [other for other in fit.program.base_model.addends if other is not node]
@@ -32,9 +32,9 @@ def pruned(fit: Fit, search: RuleSearch, rng: np.random.Generator) -> Fit:
             continue
         untreated = Program(node).rewritten(_as_if_untreated)
         if untreated.size and not untreated.root.reads_action:
-            fit = better(fit, Program(Add(*rest, untreated.root)), steps=15)
+            fit = better(fit, Program(Add(*rest, untreated.root)), WARM_STEPS)
         else:
-            fit = better(fit, Program(Add(*rest)), steps=4)
+            fit = better(fit, Program(Add(*rest)), BRIEF_STEPS)
     return fit
 
 

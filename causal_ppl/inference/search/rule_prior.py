@@ -12,11 +12,8 @@ import numpy as np
 from causal_ppl.frames.features import TREATED
 from causal_ppl.models.rules import IF_CONTROL, LINE, Factor, Rule, is_effect
 
-NEW_FACTOR = 6.0  # the urn's weight on a factor not yet in use
-NEW_COLUMN = 4.0
-DEPTH_COST = 0.9
-RATE_COST = 0.7
-EFFECT_COST = -0.9  # an effect rule has fewer rows to prove itself on
+CONCENTRATION = 5.0  # each urn's weight on what is not yet in use
+BIT = math.log(2)
 
 
 class RulePrior:
@@ -33,20 +30,12 @@ class RulePrior:
         self.slots = np.array(padded, dtype=int).reshape(len(pool), depth).T.copy()
         self.bodies = [[place[factor] for factor in body] for body in bodies]
         self.column = np.unique([factor.column for factor in factors], return_inverse=True)[1]
-        self.column_base = NEW_COLUMN / max(len(knots), 1)
-        self.form = NEW_FACTOR * np.array([_form_chance(f, len(knots[f.column])) for f in factors])
-        self.effect = np.array([is_effect(rule) for rule in pool], dtype=int)
-        self.fixed = np.array(
-            [
-                RATE_COST
-                + len(body) * DEPTH_COST
-                - math.lgamma(len(body) + 1)
-                + sum(math.log(2) for f in rule if f.kind != LINE and f.column != TREATED)
-                + is_effect(rule) * EFFECT_COST
-                + (IF_CONTROL in rule)
-                for rule, body in zip(pool, bodies, strict=True)
-            ]
+        self.column_base = CONCENTRATION / max(len(knots), 1)
+        self.form = CONCENTRATION * np.array(
+            [_form_chance(f, len(knots[f.column])) for f in factors]
         )
+        self.effect = np.array([is_effect(rule) for rule in pool], dtype=int)
+        self.fixed = np.array([_own_cost(rule) for rule in pool])
         self.uses, self.column_uses = np.zeros(len(factors)), np.zeros(len(factors))
         self.rules = np.zeros(2)
         self.total = self.distinct = 0
@@ -63,9 +52,21 @@ class RulePrior:
             self.total += change
 
     def costs(self) -> np.ndarray:
-        column = (self.column_uses[self.column] + self.column_base) / (self.distinct + NEW_COLUMN)
-        np.log((self.uses + self.form * column) / (self.total + NEW_FACTOR), out=self._logs[:-1])
+        column = (self.column_uses[self.column] + self.column_base) / (
+            self.distinct + CONCENTRATION
+        )
+        np.log((self.uses + self.form * column) / (self.total + CONCENTRATION), out=self._logs[:-1])
         return self.fixed - np.log1p(self.rules)[self.effect] - self._logs[self.slots].sum(0)
+
+
+def _own_cost(rule: Rule) -> float:
+    """A bit for the rule, for each factor and for each side of a knot; their order is free.
+
+    An effect rule has fewer rows to prove itself on, and gets one bit back.
+    """
+    body = [factor for factor in rule if factor.column != TREATED]
+    bits = 1 + len(body) + sum(f.kind != LINE for f in body) + (IF_CONTROL in rule)
+    return BIT * (bits - is_effect(rule)) - math.lgamma(len(body) + 1)
 
 
 def _urn_key(factor: Factor) -> Factor:
@@ -74,9 +75,10 @@ def _urn_key(factor: Factor) -> Factor:
 
 
 def _form_chance(factor: Factor, knots: int) -> float:
+    """A line, a hinge and a step are equally likely. Neighbouring knots count as one."""
     if knots == 1:
         return 1.0
-    return 0.3 if factor.kind == LINE else 0.35 / min(knots, 8)
+    return 1 / 3 / (1 if factor.kind == LINE else (knots + 1) // 2)
 
 
 def cost_of(rules: Sequence[Rule], knots: Mapping[int, np.ndarray]) -> float:

@@ -22,9 +22,7 @@ from causal_ppl.models.rules import (
     make_rule,
 )
 
-PARENTS = 64
-EXTENSIONS = 48
-VARIATIONS = 64
+PROPOSALS = 48  # of parents, of extensions and of variations, in one round
 ONE_SIDED = 0.02  # of a rule's variance in one arm, below which the other arm has not seen it
 
 
@@ -42,14 +40,14 @@ class Proposer:
         parents = self._parents(active, rng)
         known = {*active, *self.gates}
         in_model = [parent in known for parent in parents]
-        found = self.screen.extensions(parents, in_model, score, information, EXTENSIONS, rng)
+        found = self.screen.extensions(parents, in_model, score, information, PROPOSALS, rng)
         in_use = list(dict.fromkeys(factor for rule in active for factor in rule))
         proposals = []
         for parent, factor in found:
             factor = self._reused(factor, in_use)
             proposals += [(*parent, factor), (*parent, _mirrored(factor))]
         variations = list(dict.fromkeys(v for rule in active for v in self._variations(rule, rng)))
-        proposals += _some(variations, VARIATIONS, rng)
+        proposals += _some(variations, PROPOSALS, rng)
         return self._identified([rule for rule in map(self._valid, proposals) if rule])
 
     def _identified(self, rules: list[Rule]) -> list[Rule]:
@@ -90,9 +88,9 @@ class Proposer:
         related = [
             t for t in dict.fromkeys(active + shorter + regated) if _depth(t) <= self.max_depth
         ]
-        parents = [*self.gates, *_some(related, PARENTS - 16, rng)]
+        parents = [*self.gates, *_some(related, PROPOSALS, rng)]
         if self.max_depth > 1:
-            parents += _some(singles, min(PARENTS - len(parents), 32), rng)
+            parents += _some(singles, PROPOSALS - len(parents) // 2, rng)
         return list(dict.fromkeys(parents))
 
     def _reused(self, factor: Factor, in_use: list[Factor]) -> Factor:

@@ -7,8 +7,7 @@ from torch import Tensor
 from causal_ppl.inference.search.rule_prior import RulePrior
 from causal_ppl.runtime import note
 
-EMPTY_SLOTS = 12
-MAX_RULES = 100
+EMPTY_SLOTS, MAX_RULES = 12, 100  # the most rules that one sweep adds, and that a program has
 
 
 def marginalise(factor: Tensor, vector: Tensor, kept: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

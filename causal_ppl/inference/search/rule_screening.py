@@ -1,6 +1,6 @@
 """Proposing rules: every one-factor extension of many parents, scored against the residual."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,11 +9,25 @@ from torch import Tensor
 from causal_ppl.frames.anonymity import MIN_GROUP, between
 from causal_ppl.frames.features import TREATED
 from causal_ppl.frames.log import Inputs
-from causal_ppl.models.rules import ABOVE, BELOW, FALL, LINE, RISE, Factor, Rule, Rules, make_rule
+from causal_ppl.inference.search.rule_prior import BIT
+from causal_ppl.models.likelihood import CACHED_ROWS, Likelihood
+from causal_ppl.models.rules import (
+    ABOVE,
+    BELOW,
+    FALL,
+    LINE,
+    RISE,
+    USUAL_SCALE,
+    Factor,
+    Rule,
+    Rules,
+    make_rule,
+)
 
-KNOTS = 15
-EDGE_ROWS = 3
-RIDGE = 4.0  # the precision of a rule's usual prior, whose scale is 0.5
+KNOTS = 15  # for screening; thresholds are then moved to any gap in the data
+RIDGE = USUAL_SCALE**-2
+
+Bags = tuple[Tensor, Tensor]  # each column's rows in the order of their bins, and where bins start
 
 
 class _Table:
@@ -25,11 +39,10 @@ class _Table:
         self.kinds = (ABOVE, BELOW) if count == 1 else (ABOVE, BELOW, RISE, FALL, LINE)
         self.bins = count + 1
         shapes = np.zeros((len(columns), len(self.kinds), count, self.bins), dtype=np.float32)
-        orders, sizes = [], []
+        codes = self.codes(values)
         for position, (value, cuts) in enumerate(zip(values, knots, strict=True)):
-            codes = np.searchsorted(cuts, value).astype(np.uint8)
-            size = np.bincount(codes, minlength=self.bins)
-            middle = np.bincount(codes, value, self.bins) / np.maximum(size, 1)
+            size = np.bincount(codes[position], minlength=self.bins)
+            middle = np.bincount(codes[position], value, self.bins) / np.maximum(size, 1)
             offset = middle - cuts[:, None]
             forms = [
                 offset > 0,
@@ -39,16 +52,29 @@ class _Table:
                 middle + 0 * offset,
             ]
             shapes[position, :, : len(cuts)] = np.stack(forms[: len(self.kinds)])
-            orders.append(np.argsort(codes, kind="stable"))
-            sizes.append(size)
         self.shapes = torch.from_numpy(shapes).flatten(1, 2)
-        self.rows = torch.from_numpy(np.concatenate(orders))
-        self.starts = torch.from_numpy(np.concatenate([[0], np.concatenate(sizes).cumsum()[:-1]]))
+        self.bags = self.bagged(codes)
 
-    def gains(self, moments: Tensor, centred: Tensor) -> tuple[Tensor, Tensor]:
+    def codes(self, values: Sequence[np.ndarray]) -> list[np.ndarray]:
+        pairs = zip(self.knots, values, strict=True)
+        return [np.searchsorted(cuts, value).astype(np.uint8) for cuts, value in pairs]
+
+    def bagged(self, codes: list[np.ndarray]) -> Bags:
+        rows = np.concatenate([own.argsort(kind="stable") for own in codes])
+        sizes = np.concatenate([np.bincount(own, minlength=self.bins) for own in codes])
+        return torch.from_numpy(rows), torch.from_numpy(sizes.cumsum() - sizes)
+
+    def sums(self, moments: Tensor, inputs: Inputs | None) -> Tensor:
+        """The moments' totals in each bin: of these inputs, or of the rows that made the table."""
+        bags = self.bags
+        if inputs is not None:
+            bags = self.bagged(self.codes([_values(inputs, column) for column in self.columns]))
+        rows, starts = (part.to(moments.device) for part in bags)
+        return torch.nn.functional.embedding_bag(rows, moments, starts, mode="sum")
+
+    def gains(self, sums: Tensor, centred: Tensor) -> tuple[Tensor, Tensor]:
         """The best gain and its knot by (column, kind, parent)."""
-        rows, starts, shapes = (t.to(moments.device) for t in (self.rows, self.starts, self.shapes))
-        sums = torch.nn.functional.embedding_bag(rows, moments, starts, mode="sum")
+        shapes = self.shapes.to(sums.device)
         gradient, mass = sums.view(len(self.columns), self.bins, -1).chunk(2, -1)
         overlap = shapes @ mass
         share = overlap * (centred / (mass[0].sum(0) + RIDGE))
@@ -67,12 +93,11 @@ class _Table:
 class Screen:
     """Histograms of the searchable columns, which score all extensions of a parent at once."""
 
-    def __init__(self, inputs: Inputs, columns: Sequence[int]) -> None:
-        self.inputs = inputs
+    def __init__(self, likelihood: Likelihood, columns: Sequence[int]) -> None:
+        self.likelihood = likelihood
+        self.inputs = inputs = likelihood.sample(CACHED_ROWS).inputs  # enough to place knots
         treated = (inputs.action[:, 0] > 0).cpu().numpy()
-        values = {
-            c: inputs.columns((c,))[:, 0].double().cpu().numpy() for c in columns if c != TREATED
-        }
+        values = {column: _values(inputs, column) for column in columns if column != TREATED}
         # Controls have no dose and no candidate, so knots on those come from treated rows.
         found = {c: _knots(value if c >= 0 else value[treated]) for c, value in values.items()}
         self.knots = {column: cuts for column, cuts in found.items() if len(cuts)}
@@ -93,11 +118,11 @@ class Screen:
         rng: np.random.Generator,
     ) -> list[tuple[Rule, Factor]]:
         """About the `count` most promising extensions, with Gumbel noise on their ranks."""
-        features = Rules(rules=parents).features(self.inputs)
+        features = Rules(rules=parents).features
         depth = np.array([len(parent) for parent in parents])
         found = []
         for table, gain, knot in self._gains(features, in_model, score, information):
-            rank = (gain - 1.5 * depth + rng.gumbel(size=gain.shape)).ravel()
+            rank = (gain - 2 * BIT * depth + rng.gumbel(size=gain.shape)).ravel()
             for flat in np.argpartition(-rank, min(count, len(rank) - 1))[:count]:
                 found.append((rank[flat], table, np.unravel_index(flat, gain.shape), knot))
         found.sort(key=lambda item: -item[0])
@@ -110,29 +135,43 @@ class Screen:
         return [item[1:] for item in sorted(chosen, key=lambda item: item[0])[:count]]
 
     def best_gains(self, parent: Tensor, score: Tensor, information: Tensor) -> dict[int, float]:
-        """For each column, the most that one factor on it gains when it multiplies `parent`."""
+        """For each column, the most that one factor on it gains when it multiplies `parent`.
+
+        The rows must be few enough to be cached.
+        """
         return {
             column: float(best)
-            for table, gain, _ in self._gains(parent[None], [True], score, information)
+            for table, gain, _ in self._gains(lambda _: parent[None], [True], score, information)
             for column, best in zip(table.columns, gain.max((1, 2)), strict=True)
         }
 
     def _gains(
-        self, parents: Tensor, in_model: Sequence[bool], score: Tensor, information: Tensor
+        self,
+        parents: Callable[[Inputs], Tensor],
+        in_model: Sequence[bool],
+        score: Tensor,
+        information: Tensor,
     ) -> Iterator[tuple[_Table, np.ndarray, np.ndarray]]:
-        """Each table with its `gains`, for the values of parents shaped (parents, rows)."""
-        values = parents.float().T.contiguous()
-        weighted = [values * score.float()[:, None], values**2 * information.float()[:, None]]
-        moments = torch.cat(weighted, 1)
-        for table in self.tables:
-            gain, knot = table.gains(moments, moments.new_tensor(in_model))
+        """Each table with its `gains`. `parents` gives values shaped (parents, rows)."""
+        totals = [score.new_zeros((), dtype=torch.float32)] * len(self.tables)
+        for rows, inputs in self.likelihood.blocks():
+            values = parents(inputs).float().T.contiguous()
+            first, second = (part[rows, None].float() for part in (score, information))
+            moments = torch.cat([values * first, values**2 * second], 1)
+            other = None if self.likelihood.is_cached else inputs
+            totals = [s + t.sums(moments, other) for s, t in zip(totals, self.tables, strict=True)]
+        for table, sums in zip(self.tables, totals, strict=True):
+            gain, knot = table.gains(sums, sums.new_tensor(in_model))
             yield table, gain.cpu().numpy(), knot.cpu().numpy()
 
     def _ordered(self, column: int) -> tuple[Tensor, Tensor]:
-        if column not in self._sorted:
-            values, order = self.inputs.columns((column,))[:, 0].double().sort(stable=True)
+        if column in self._sorted:
+            return self._sorted[column]
+        parts = [inputs.columns((column,))[:, 0].double() for _, inputs in self.likelihood.blocks()]
+        values, order = torch.cat(parts).sort(stable=True)
+        if self.likelihood.is_cached:
             self._sorted[column] = values, order
-        return self._sorted[column]
+        return values, order
 
     def move_thresholds(
         self,
@@ -156,18 +195,19 @@ class Screen:
         for use, (rule, factor) in enumerate(uses):
             sign = 1 if factor.kind == ABOVE else -1
             mixing[cuts.index((factor.column, factor.knot)), use] = sign * weights[rule]
-        features = rests.features(self.inputs)
-        jumps = torch.from_numpy(mixing).to(features) @ features
-        moved = {}
         # Two cuts on one column must not both move to explain the same rows.
-        for place in {cuts[i][0]: i for i in rng.permutation(len(cuts))}.values():
+        places = [*{cuts[i][0]: i for i in rng.permutation(len(cuts))}.values()]
+        blocks = (rests.features(inputs) for _, inputs in self.likelihood.blocks())
+        jumps = [block.new_tensor(mixing[places]) @ block for block in blocks]
+        moved = {}
+        for turn, place in enumerate(places):
             column, knot = cuts[place]
             values, order = self._ordered(column)
-            jump = jumps[place].double()
+            jump = torch.cat([block[turn] for block in jumps]).double()
             half = (information * jump**2 / 2)[order]
             gain_above = (score * jump)[order] + torch.where(values > knot, half, -half)
             loss = gain_above.cumsum(0)[:-1].masked_fill_(values[1:] == values[:-1], torch.inf)
-            loss[: EDGE_ROWS - 1] = loss[len(loss) - EDGE_ROWS + 1 :] = torch.inf
+            loss[: MIN_GROUP - 1] = loss[len(loss) - MIN_GROUP + 1 :] = torch.inf
             if loss.min().isfinite():
                 chances = (loss.min() - loss).exp_().cumsum(0)
                 gap = int(torch.searchsorted(chances, chances[-1] * rng.random()))
@@ -182,14 +222,18 @@ class Screen:
         return result
 
 
+def _values(inputs: Inputs, column: int) -> np.ndarray:
+    return inputs.columns((column,))[:, 0].double().cpu().numpy()
+
+
 def _knots(values: np.ndarray) -> np.ndarray:
-    """Midpoints between distinct values, near even quantiles and further into the tails."""
+    """Midpoints between distinct values, near even quantiles."""
     levels, counts = np.unique(values, return_counts=True)
     common = np.minimum(counts[1:], counts[:-1]) >= MIN_GROUP
     gaps = np.where(common, (levels[1:] + levels[:-1]) / 2, between(levels[:-1], levels[1:]))
     if len(gaps) <= KNOTS:
         return gaps
-    shares = np.concatenate([[0.02], np.linspace(0.06, 0.94, KNOTS - 2), [0.98]])
+    shares = (np.arange(KNOTS) + 0.5) / KNOTS
     below = counts.cumsum()[:-1]
     picked = np.unique(np.searchsorted(below, shares * len(values)).clip(max=len(gaps) - 1))
     if len(picked) < KNOTS // 2:  # mostly one value: spread the knots over the others

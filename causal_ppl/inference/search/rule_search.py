@@ -1,10 +1,11 @@
 """The grammar rule that adds rules: propose a pool, sweep it, move thresholds, retrain."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit, Start, fit_program
@@ -17,9 +18,9 @@ from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.primitive import Primitive
 from causal_ppl.models.priors import Params
 from causal_ppl.models.program import Program
-from causal_ppl.models.rules import Rule, Rules, is_effect
+from causal_ppl.models.rules import USUAL_SCALE, Rule, Rules, is_effect
 
-SWEEPS = 3
+SWEEPS = 3  # of the sampler, in each round
 
 
 def rule_weights(fit: Fit) -> dict[Rule, float]:
@@ -35,7 +36,7 @@ def rule_weights(fit: Fit) -> dict[Rule, float]:
 def rule_scales(weights: Mapping[Rule, float]) -> tuple[float, float]:
     """The prior scales of baseline and of effect rules, from the weights found so far."""
     baseline, effect = ([w for t, w in weights.items() if is_effect(t) == side] for side in (0, 1))
-    shared = (0.5 + sum(w * w for w in baseline)) / (2 + len(baseline))
+    shared = (2 * USUAL_SCALE**2 + sum(w * w for w in baseline)) / (2 + len(baseline))
     return shared**0.5, ((shared + sum(w * w for w in effect)) / (2 + len(effect))) ** 0.5
 
 
@@ -99,9 +100,16 @@ class RuleSearch:
         flat, precision = (vector.to(value) for vector in start.vectors(program, rng))
         rules, kept = program.rules, program.size - len(pool)
 
-        batches = likelihood.batches(program.size)
-        blocks = [(rows, jacobians.jacobian(program, flat, inputs)) for rows, inputs in batches]
-        gradient, curvature = jacobians.normal_equations(blocks, likelihood, value, fit.noise)
+        def blocks() -> Iterator[tuple[slice, Tensor]]:
+            for rows, inputs in likelihood.batches(program.size):
+                yield rows, jacobians.jacobian(program, flat, inputs)
+
+        # The normal equations leave their blocks in units of the noise.
+        cached, root = [*blocks()] if likelihood.is_cached else [], information.sqrt()
+        gradient, curvature = jacobians.normal_equations(
+            cached or blocks(), likelihood, value, fit.noise
+        )
+        scaled = cached or ((rows, block.mul_(root[rows].to(block))) for rows, block in blocks())
         factor = jacobians.factorised(curvature, precision)
         matrix, vector, base, response = marginalise(factor, gradient + curvature @ flat, kept)
         prior = RulePrior(rules, self.screen.knots)
@@ -109,7 +117,7 @@ class RuleSearch:
         for position, rule in enumerate(rules):
             if rule in weights:
                 sweep.toggle(position)
-        sweep.surcharge = surcharges(sweep, response, blocks, score / information.sqrt())
+        sweep.surcharge = surcharges(sweep, response, scaled, score / root)
         sets = []
         for _ in range(SWEEPS):
             sweep.run(rng, greedy)

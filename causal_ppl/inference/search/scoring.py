@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from causal_ppl.inference.fitting.gauss_newton import STEPS, Fit, Start, fit_program, sparsity_cost
+from causal_ppl.inference.fitting.gauss_newton import (
+    BRIEF_STEPS,
+    STEPS,
+    WARM_STEPS,
+    Fit,
+    Start,
+    fit_program,
+    sparsity_cost,
+)
 from causal_ppl.inference.search.outliers import gain_from_outliers
 from causal_ppl.inference.search.rule_prior import cost_of
 from causal_ppl.inference.search.rule_search import (
@@ -22,9 +30,8 @@ from causal_ppl.models.program import Program
 from causal_ppl.models.rules import is_effect
 from causal_ppl.runtime import draw_seed
 
-MANY_RULES = 14
-BRIEF_STEPS = 4
-HOPELESS = 0.015  # nats a row behind the reference, at which training stops early
+MANY_RULES = 14  # a network seldom overtakes a program that needed this many
+HOPELESS = 0.02  # nats a row behind, from which neither more steps nor more rows make a winner
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ class Scorer:
             # Where rules explain much, look early at whether the rest of the training can pay.
             early = fit_program(program, likelihood, rng, start, steps // 3)
             fit = self._with_known_rules(early, rng)
-            if fit.score > reference.score + HOPELESS * len(likelihood) + 20:
+            if fit.score > reference.score + HOPELESS * len(likelihood):
                 return fit
             start, steps = early.start, steps - steps // 3
         return self._with_known_rules(fit_program(program, likelihood, rng, start, steps), rng)
@@ -71,7 +78,7 @@ class Scorer:
             site.node in parent.program.nodes for site in base_model.sites if site.prior.jitter
         ):
             base_model, start = with_rules(parent, rule_weights(parent), base_model=base_model)
-        return self.charged(self.train(base_model, start, steps=20 if parent else STEPS))
+        return self.charged(self.train(base_model, start, WARM_STEPS if parent else STEPS))
 
     def refocus(self, base_model: Program, first: Fit) -> Fit:
         """Let a smooth effect try to take over from the first fit's effect rules.
@@ -81,7 +88,7 @@ class Scorer:
         weights, rng = rule_weights(first), self.rng(base_model)
         baseline = {rule: weight for rule, weight in weights.items() if not is_effect(rule)}
         program, start = with_rules(first, baseline, base_model=base_model)
-        alone = fit_program(program, self.rules.likelihood, rng, start, steps=14)
+        alone = fit_program(program, self.rules.likelihood, rng, start, WARM_STEPS)
         restored = dict.fromkeys(weights, 0.0) | rule_weights(alone)
         program, start = with_rules(alone, restored, rule_scales(weights))
         return self.charged(self.train(program, replace(start, noise=first.noise), BRIEF_STEPS))

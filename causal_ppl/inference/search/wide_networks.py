@@ -5,19 +5,20 @@ from dataclasses import replace
 import numpy as np
 
 from causal_ppl.frames.features import TREATED
-from causal_ppl.inference.fitting.gauss_newton import Fit, fit_program
+from causal_ppl.inference.fitting.gauss_newton import BRIEF_STEPS, Fit, fit_program
 from causal_ppl.inference.fitting.gradient_descent import clearly_positive
 from causal_ppl.inference.fitting.minibatches import BATCH, Residuals, Towers
 from causal_ppl.inference.search import column_selection
 from causal_ppl.inference.search.rule_search import rule_weights, with_rules
-from causal_ppl.inference.search.scoring import BRIEF_STEPS, Scorer
+from causal_ppl.inference.search.scoring import Scorer
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.operators import Add
 from causal_ppl.models.primitive import Linear, Positions
 from causal_ppl.models.program import Program
 
 LEAST_ROWS = 8_000  # below this, the narrow networks and rules have all the capacity that pays
-COLUMNS = 100
+COLUMNS = 100  # the most that they read
+# Minibatches: enough for a trial, and for the full training in passes and at most.
 TRIAL_STEPS, EPOCHS, MAX_STEPS = 300, 12, 4_000
 
 
