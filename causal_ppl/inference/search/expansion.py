@@ -31,7 +31,7 @@ from causal_ppl.runtime import note
 
 LEAST_GAIN = 1.0  # nats, below which a round of rules closes their hole
 # Caps on work. The paper's grammar is endless, and gets one expansion for each level of depth.
-MAX_ROUNDS = 14
+MAX_ROUNDS = 24
 MAX_EXPANSIONS = {"default": 60, "paper": MAX_ROUNDS + 5}
 
 Hole = Literal["", "rules", "structure", "grammar", "shape", "wide"]
@@ -46,6 +46,7 @@ class Node:
     hole: Hole = ""
     partial: Program | None = None  # with the grammar's own holes, in which `fit` has networks
     rounds: int = 0
+    hope: float = 0.0  # what the next round of rules may gain
 
 
 @dataclass
@@ -84,7 +85,7 @@ class Tree:
         if not (is_opening and scorer.grammar.name == "paper"):
             yield Scored(Node(fit, scorer), fit.score, complete=True)
         if scorer.grammar.has("terms") and hope >= LEAST_GAIN and rounds < MAX_ROUNDS:
-            yield Scored(Node(fit, scorer, "rules", rounds=rounds), fit.score - hope, False)
+            yield Scored(Node(fit, scorer, "rules", None, rounds, hope), fit.score - hope, False)
             return
         scorer = replace(scorer, reference=scorer.reference or fit)
         if is_opening:
@@ -100,8 +101,9 @@ class Tree:
     def _fill_rules(self, node: Node) -> Iterator[Scored[Node]]:
         fit = node.scorer.with_more_rules(node.fit, node.rounds)
         gain = node.fit.score - fit.score
-        # Gains fall from round to round, so the last one bounds the next.
-        return self._reached(fit if gain > 0 else node.fit, node.scorer, gain, node.rounds + 1)
+        # Gains fall from round to round, but unevenly, since each round proposes other rules.
+        hope = max(gain, node.hope / 4 if node.rounds else 0.0)
+        return self._reached(fit if gain > 0 else node.fit, node.scorer, hope, node.rounds + 1)
 
     def _fill_structure(self, node: Node) -> Iterator[Scored[Node]]:
         scorer = node.scorer

@@ -12,7 +12,7 @@ from causal_ppl.inference.fitting.gauss_newton import Fit
 from causal_ppl.inference.search.rule_sampler import RuleSampler
 from causal_ppl.models.likelihood import Likelihood
 
-ROW_GAIN = 4.0  # the most nats that one row may earn a base model
+ROW_GAIN = 4.0  # the most nats that one row may earn a base model or a rule
 # Nats charged for each unit by which a rule's own rows are noisier than the model assumes.
 NOISE_SURCHARGE = 10.0
 CLIP = 3.7  # median absolute residuals: 2.5 standard deviations of Normal noise
@@ -42,12 +42,13 @@ def gain_from_outliers(richer: Fit, simpler: Fit, likelihood: Likelihood) -> flo
 def surcharges(
     sweep: RuleSampler, response: Tensor, blocks: Iterable[tuple[slice, Tensor]], residual: Tensor
 ) -> np.ndarray:
-    """Extra cost for rules that rest on unusually noisy rows, so that outliers cannot buy one.
+    """Extra cost for rules that rest on a few rows, or on unusually noisy ones.
 
-    It compares the sandwich variance of each rule's weight, after that rule's own fit, with the
-    variance that the model assumes. A rule counts for what it adds to the base model and the other
-    rules in use, since two like rules can single out a row between them. The Jacobian's `blocks`
-    and `residual` are in units of the noise.
+    Its cost grows by the factor by which its gain is overstated: by single rows that earn it more
+    than `ROW_GAIN`, and by its weight's sandwich variance. Residuals are clipped for the latter,
+    since large ones are mostly structure that has yet to be found. A rule counts for what it adds
+    to the base model and the other rules in use, since two like rules can single out a row between
+    them. The Jacobian's `blocks` and `residual` are in units of the noise.
     """
     members, kept = sweep.members, len(response)
     among = sweep.matrix[members].to(response)
@@ -56,21 +57,22 @@ def surcharges(
     own = torch.from_numpy(~sweep.active).to(response)
     others = torch.cat([response * own - response[:, members] @ among, among]).T
     used = [*range(kept), *(kept + member for member in members)]
-    moments = response.new_zeros(())
+    pivots = np.where(sweep.active, 1.0, np.maximum(sweep.table.diagonal(), sweep.precision))
+    weight, moments = response.new_tensor(sweep.vector / pivots), response.new_zeros(())
     for rows, block in blocks:
-        part = torch.addmm(
-            block[kept:] * own.to(block)[:, None], others.to(block), block[used], alpha=-1
-        )
-        errors, squares = residual[rows].to(block), part * part
-        sums = [part @ errors, squares.sum(1), squares @ errors**2, part.mul_(squares) @ errors]
-        moments = moments + torch.stack([*sums, squares.square_().sum(1)]).double()
-    gradient, mass, noise, cross, fourth = moments.cpu().numpy()
+        is_new = own.to(block)[:, None]
+        part = torch.addmm(block[kept:] * is_new, others.to(block), block[used], alpha=-1)
+        value = part * weight.to(block)[:, None]
+        errors = torch.addcmul(residual[rows].to(block), value, is_new, value=-1)
+        gains = errors.add(value, alpha=0.5).mul_(value)
+        raw, capped = gains.sum(1), gains.clamp_(max=ROW_GAIN).sum(1)
+        mass = part.square_().sum(1)
+        noise = errors.square_().clamp_(max=2 * ROW_GAIN).mul_(part).sum(1)
+        moments = moments + torch.stack([raw, capped, mass, noise]).double()
+    gain, earned, total, spread = moments.cpu().numpy()
     # The prior counts as well-behaved rows, so a rule that adds next to nothing is left alone.
-    total = mass + sweep.precision
-    weight, leverage = gradient / total, np.minimum(fourth / total**2, 0.5)
-    spread = (noise - 2 * weight * cross + weight**2 * fourth) / (1 - leverage) ** 2
-    # A rule that rests on two rows or fewer is never taken.
-    return np.where(leverage < 0.5, NOISE_SURCHARGE * ((spread - mass) / total).clip(0), np.inf)
+    noisier = ((spread - total) / (total + sweep.precision)).clip(0)
+    return NOISE_SURCHARGE * (noisier + (gain - earned) / earned.clip(1))
 
 
 def winsorised(likelihood: Likelihood, fit: Fit) -> Likelihood | None:
