@@ -19,13 +19,10 @@ from causal_ppl.frames.treatments import read_dose
 from causal_ppl.inference.assignment.overlap import check_overlap
 from causal_ppl.inference.assignment.propensities import fit_arms
 from causal_ppl.inference.assignment.region import Region
-from causal_ppl.inference.estimation.cross_fitting import stack
 from causal_ppl.inference.estimation.learner import Learner
-from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.estimation.user_models import UserModels, note_shares
 from causal_ppl.inference.fitted import FittedPolicy
 from causal_ppl.inference.policy.learner import PolicyLearner
-from causal_ppl.inference.policy.spend_calibration import calibration
 from causal_ppl.models.doses import DOSE_LIKELIHOODS
 from causal_ppl.models.objective import Goal, Objective
 from causal_ppl.models.policy import PolicyFactor
@@ -82,8 +79,11 @@ class CTPM(Estimator):
     _store_summaries = method(policy_checks.store_summaries)
 
     model_ = property(method(decisions.model))
+    model_weight_ = property(method(decisions.model_weight))
+    assignment_ = property(method(decisions.assignment))
 
     recommend = method(decisions.recommend)
+    spend = method(decisions.spend)
     evaluate = method(decisions.evaluate)
     curves = method(decisions.curves)
     dose_response = method(decisions.dose_response)
@@ -172,21 +172,18 @@ class CTPM(Estimator):
             # A curve in the propensity raised regret: it can stand in for a baseline network.
             whole = replace(whole, knots=())
             learner = replace(learner, learner=replace(learner.learner, whole=whole))
-            first = learner.fit(log[~held], seed, None, bar)
-            first = replace(first, models=stack(Nuisance.of(log[held], first.models)).models[0])
-            policy = learner.fit(log, seed + 3, first, bar)
-            policy = replace(policy, models=policy.models.stacked_like(first.models))
+            first, policy = learner.fit(log, held, seed, bar)
             note_shares(policy.models.users, schema)
-            decision = replace(policy.decision, calibration=calibration(first, log[held]))
+        acting = policy.decision.value_model.models
         fitted = FittedPolicy(
             schema,
             policy.models,
-            Region.learn(policy.subjects(log).x, decision.value_model.models.outcomes[0].best),
+            Region.learn(policy.subjects(log).x, acting.outcomes[0].best),
             Fingerprint.of(rows.hashes, rows.total_hash),
             seed,
             rows.offered,
             tuple(notes),
-            policy=replace(policy, decision=decision),
+            policy=policy,
         )
         split = Split(held, replace(fitted, models=first.models, policy=first))
         # Values come from the split, so only overlap and balance need cross-fitting.

@@ -107,6 +107,14 @@ class BetaDose(dist.Beta):
         """From two unconstrained numbers; at zeros it is broad and centred."""
         return cls(torch.sigmoid(2 * location), sharpness.exp(), validate_args=False)
 
+    def log_prob(self, value: Tensor) -> Tensor:
+        """Torch's goes through a Dirichlet, which is several times slower on a grid of doses."""
+        if self._validate_args or not ((value > 0) & (value < 1)).all():
+            return super().log_prob(value)
+        a, b = self.concentration1, self.concentration0
+        normaliser = (a + b).lgamma() - a.lgamma() - b.lgamma()
+        return normaliser.addcmul(a - 1, value.log()).addcmul(b - 1, (-value).log1p())
+
     def expand(self, batch_shape: torch.Size, _instance: Any = None) -> BetaDose:  # type: ignore[override]
         return super().expand(batch_shape, self._get_checked_instance(BetaDose, _instance))
 

@@ -269,6 +269,8 @@ class Goal:
                 )
             if not isinstance(amount, Real) or not 0 <= float(amount) < math.inf:
                 raise ValueError(f"The budget on {name!r} must be zero or more, not {amount!r}.")
-        rows = [named[name] for name in budget or {}]
-        amounts = torch.tensor([float(a) for a in (budget or {}).values()], dtype=torch.float64)
+        # In one order, so that no result depends on the caller's.
+        given = {name: budget[name] for name in named if budget and name in budget}
+        rows = [named[name] for name in given]
+        amounts = torch.tensor([*map(float, given.values())], dtype=torch.float64)
         return torch.stack(rows) if rows else amounts.reshape(0, self.size), amounts

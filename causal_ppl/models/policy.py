@@ -6,15 +6,18 @@ from typing import Any, ClassVar, NamedTuple
 import pyro
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, silu
 
 from causal_ppl.models.doses import DOSE_LIKELIHOODS
 from causal_ppl.models.primitive import register
-from causal_ppl.models.priors import Params, Prior, PriorModule
+from causal_ppl.models.priors import GroupLasso, Params, Prior, PriorModule
+from causal_ppl.models.towers import dense, layer
 
 EMBEDDING = 16
-# Logits per typical gain with which the outcome model's opinion enters the chain.
-GAIN_WEIGHT = 20.0
+GAIN_WEIGHT = 20.0  # logits per typical gain, on the scale of a user's own factors
+# The weight of the policy's entropy in training, in typical gains. At the optimum each action's
+# log weight is its gain over this, so the factors rank subjects as well as actions.
+TEMPERATURE = 0.3
 EXCLUDED = -1e9
 
 
@@ -84,7 +87,7 @@ class MatchingPrior(PolicyFactor):
         width = self.settings["features"]
         return {
             "candidate": Prior((width + 1, EMBEDDING), jitter=(width + 1) ** -0.5),
-            "log_exponent": Prior(scale=2.0),
+            "log_exponent": Prior(scale=2.0, start=1.5),
         }
 
     def embed(self, params: Params, candidate: Tensor) -> Tensor:
@@ -97,10 +100,16 @@ class MatchingPrior(PolicyFactor):
 
 
 class DoseLikelihood(PolicyFactor):
-    """π(p | x, j): a Beta or sigmoid-derivative density whose peak depends on the pair."""
+    """π(p | x, j): a Beta or sigmoid-derivative density whose peak depends on the pair.
 
-    def __init__(self, *, features: int, kind: str = "beta") -> None:
-        super().__init__(features=features, kind=kind)
+    Args:
+        features: How many columns describe a candidate.
+        kind: `"beta"` or `"sigmoid"`.
+        on_grid: Give each dose's probability among those on offer, in place of its density.
+    """
+
+    def __init__(self, *, features: int, kind: str = "beta", on_grid: bool = False) -> None:
+        super().__init__(features=features, kind=kind, on_grid=on_grid)
 
     def priors(self) -> dict[str, Prior]:
         width = self.settings["features"]
@@ -112,24 +121,42 @@ class DoseLikelihood(PolicyFactor):
         density = DOSE_LIKELIHOODS[self.settings["kind"]].peaked(
             peak[..., None], params["sharpness"]
         )
-        return density.log_prob(choice.dose).log_softmax(-1)
+        heights = density.log_prob(choice.dose)
+        return heights.log_softmax(-1) if self.settings["on_grid"] else heights
 
 
 class Policy(PriorModule):
-    """The chain of factors on one shared subject embedding, and the outcome model's gains.
+    """The chain of factors on one shared subject embedding.
 
-    Called with a `Choice` and a `reward(treat, action)`, it is the Pyro model that training
-    optimises: Normal priors on all weights, and the reward as a factor.
+    Called with a `Choice` and a `reward(whom, log_probs)`, it is the Pyro model that training
+    optimises: priors on all weights, and the reward as a factor.
+
+    Args:
+        inputs: How many of the leading columns of `Choice.subject` the embedding reads.
+        factors: The chain.
+        hidden: The widths of the layers under the embedding.
+        sparsity: The rate of a group lasso on the inputs, or zero for Normal priors.
     """
 
     def __init__(
-        self, inputs: int, factors: Sequence[PolicyFactor], gain_weight: float = GAIN_WEIGHT
+        self,
+        inputs: int,
+        factors: Sequence[PolicyFactor],
+        hidden: Sequence[int] = (),
+        sparsity: float = 0.0,
     ) -> None:
         super().__init__()
-        self.inputs, self.factors, self.gain_weight = inputs, tuple(factors), gain_weight
+        self.inputs, self.factors = inputs, tuple(factors)
+        self.hidden, self.sparsity = tuple(hidden), sparsity
+
+    @property
+    def _layers(self) -> list[str]:
+        return [*(f"hidden_{depth}" for depth in range(len(self.hidden))), "subject"]
 
     def priors(self) -> dict[str, Prior]:
-        priors = {"subject": Prior((self.inputs + 1, EMBEDDING), jitter=(self.inputs + 1) ** -0.5)}
+        layers = [*map(layer, (self.inputs, *self.hidden), (*self.hidden, EMBEDDING), strict=True)]
+        layers[0] = GroupLasso.on(layers[0], self.sparsity)
+        priors = dict(zip(self._layers, layers, strict=True))
         for position, factor in enumerate(self.factors):
             priors |= {f"{position}_{key}": prior for key, prior in factor.priors().items()}
         return priors
@@ -138,31 +165,51 @@ class Policy(PriorModule):
         return {key: params[f"{self.factors.index(factor)}_{key}"] for key in factor.priors()}
 
     def embed(self, params: Params, subject: Tensor) -> Tensor:
-        return torch.tanh(subject @ params["subject"][1:] + params["subject"][0])
+        signal = subject[:, : self.inputs]
+        for name in self._layers[:-1]:
+            signal = silu(dense(signal, params[name]))
+        return torch.tanh(dense(signal, params["subject"]))
 
-    def logits(self, params: Params, choice: Choice, learned: bool = True) -> tuple[Tensor, Tensor]:
-        """For each action, the log odds of treating with it and its log weight among actions.
+    def log_weights(
+        self, params: Params, embedding: Tensor, choice: Choice, users: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The sums of the built-in factors, or of the user's: those on whom, and on the action."""
+        sums = [embedding.new_zeros(()), embedding.new_zeros(())]
+        for factor in self.factors:
+            if factor.key.startswith("user.") == users:
+                weight = factor.log_weight(self.params_of(params, factor), embedding, choice)
+                sums[not factor.decides_whom] = sums[not factor.decides_whom] + weight
+        return sums[0], sums[1]
 
-        Without `learned`, the built-in factors are left out; a user's own always count.
-        """
-        whom = action = self.gain_weight * choice.gain
-        factors = [factor for factor in self.factors if learned or factor.key.startswith("user.")]
-        embedding = self.embed(params, choice.subject) if factors else choice.subject
-        for factor in factors:
-            weight = factor.log_weight(self.params_of(params, factor), embedding, choice)
-            whom, action = (
-                (whom + weight, action) if factor.decides_whom else (whom, action + weight)
-            )
+    def utilities(self, params: Params, embedding: Tensor, choice: Choice) -> Tensor:
+        """What the built-in factors take each action to gain, in typical gains."""
+        whom, action = self.log_weights(params, embedding, choice, users=False)
+        return (TEMPERATURE * (whom + action)).expand_as(choice.gain)
+
+    def with_users(
+        self, params: Params, embedding: Tensor, choice: Choice, utilities: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each action's utility for deciding whom to treat, and for choosing among actions."""
+        parts = self.log_weights(params, embedding, choice, users=True)
+        whom, action = (
+            utilities + p / GAIN_WEIGHT if p.any() or p.requires_grad else utilities for p in parts
+        )
         return whom, action.masked_fill(~choice.allowed, EXCLUDED)
 
     def probabilities(self, params: Params, choice: Choice) -> tuple[Tensor, Tensor]:
         """The log odds of treating each subject, and the log probability of each action."""
-        whom, action = self.logits(params, choice)
-        log_probs = action.flatten(1).log_softmax(1).view_as(action)
-        return (log_probs.exp() * whom).sum((1, 2)), log_probs
+        embedding = self.embed(params, choice.subject)
+        utilities = self.utilities(params, embedding, choice)
+        return softened(*self.with_users(params, embedding, choice, utilities))
 
     def forward(self, choice: Choice, reward: Callable[[Tensor, Tensor], Tensor]) -> None:
         def objective(params: Params) -> Tensor:
             return reward(*self.probabilities(params, choice))
 
         pyro.factor("objective", self.sampled(objective, choice.subject, "policy"))
+
+
+def softened(whom: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+    """From utilities: the log odds of treating, and each action's log probability."""
+    log_probs = (action / TEMPERATURE).flatten(1).log_softmax(1).view_as(action)
+    return (log_probs.exp() * whom).sum((1, 2)) / TEMPERATURE, log_probs

@@ -15,7 +15,7 @@ from torch import Tensor
 from causal_ppl.frames.features import Names, quoted
 from causal_ppl.frames.log import Inputs
 from causal_ppl.models.expressions import Sum, number
-from causal_ppl.models.priors import Params, Prior, under_priors
+from causal_ppl.models.priors import Params, Prior, under_priors, weights
 
 Values = Mapping["Primitive", Params]
 
@@ -257,7 +257,7 @@ class Graph:
     ) -> T:
         """`function` of parameters that are drawn as Pyro sites."""
         flat = (self.prior_precision() if precision is None else precision).rsqrt().to(like)
-        scales = {site.name: flat[site.span].reshape(site.prior.shape) for site in self.sites}
+        priors = {s.name: weights(flat[s.span].reshape(s.prior.shape)) for s in self.sites}
 
         def by_node(drawn: Params) -> T:
             values: dict[Primitive, dict[str, Tensor]] = {}
@@ -265,4 +265,4 @@ class Graph:
                 values.setdefault(site.node, {})[site.key] = drawn[site.name]
             return function(values)
 
-        return under_priors(by_node, scales, prefix)
+        return under_priors(by_node, priors, prefix)

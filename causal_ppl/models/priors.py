@@ -1,13 +1,16 @@
 """Declared priors, and sampling them as Pyro sites."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 import pyro
 import pyro.distributions as dist
 import torch
 from pyro.nn import PyroModule
 from torch import Tensor
+from torch.distributions import constraints
 
 Params = Mapping[str, Tensor]
 
@@ -33,18 +36,53 @@ class Prior:
     jitter: float = 0.0
 
 
-def under_priors[T](function: Callable[[Params], T], scales: Params, prefix: str = "") -> T:
-    """Sample zero-mean Normal weights with these scales as Pyro sites, and apply `function`.
+@dataclass(frozen=True)
+class GroupLasso(Prior):
+    """A Laplace prior of this `scale` on the length of each row of weights. It mutes inputs."""
+
+    @classmethod
+    def on(cls, prior: Prior, rate: float) -> Prior:
+        return cls(prior.shape, 1 / rate, jitter=prior.jitter) if rate else prior
+
+
+class GroupLaplace(dist.TorchDistribution):
+    """Vectors with density proportional to `exp(-length / scale)`. `scale` has their shape."""
+
+    arg_constraints: ClassVar = {}  # type: ignore[misc]
+    support = constraints.real_vector
+
+    def __init__(self, scale: Tensor) -> None:
+        self.scale = scale
+        super().__init__(scale.shape[:-1], scale.shape[-1:], validate_args=False)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        size, scale = self.event_shape[0], self.scale[..., 0]
+        sphere = math.log(2) + size / 2 * math.log(math.pi) - math.lgamma(size / 2)
+        return -value.norm(dim=-1) / scale - (size * scale.log() + (sphere + math.lgamma(size)))
+
+    def sample(self, sample_shape: torch.Size = torch.Size()) -> Tensor:  # type: ignore[override]  # noqa: B008
+        direction = self.scale.new_empty(self._extended_shape(sample_shape)).normal_()
+        length = dist.Gamma(self.event_shape[0], 1 / self.scale[..., :1]).sample(sample_shape)
+        return length * direction / direction.norm(dim=-1, keepdim=True)
+
+
+def weights(scale: Tensor, grouped: bool = False) -> dist.TorchDistribution:
+    """The distribution of a whole block of zero-mean weights."""
+    own = GroupLaplace(scale) if grouped else dist.Normal(0 * scale, scale, validate_args=False)
+    return own.to_event(len(own.batch_shape))
+
+
+def under_priors[T](
+    function: Callable[[Params], T], priors: Mapping[str, dist.TorchDistribution], prefix: str = ""
+) -> T:
+    """Sample weights from these priors as Pyro sites, and apply `function`.
 
     Where Pyro draws many particles at once, the results have their dimensions in front.
     """
-    drawn = {
-        key: pyro.sample(prefix + key, dist.Normal(0 * scale, scale).to_event(scale.dim()))
-        for key, scale in scales.items()
-    }
-    batches = [drawn[key].shape[: drawn[key].dim() - scale.dim()] for key, scale in scales.items()]
+    drawn = {key: pyro.sample(prefix + key, prior) for key, prior in priors.items()}
+    batches = [drawn[key].shape[: drawn[key].dim() - p.event_dim] for key, p in priors.items()]
     particles = torch.broadcast_shapes(*batches)
-    drawn = {key: value.expand(particles + scales[key].shape) for key, value in drawn.items()}
+    drawn = {key: value.expand(particles + priors[key].event_shape) for key, value in drawn.items()}
     if particles and particles[-1] == 1:  # the place that Pyro keeps for the plate of rows
         particles = particles[:-1]
         drawn = {key: value.squeeze(len(particles)) for key, value in drawn.items()}
@@ -54,12 +92,17 @@ def under_priors[T](function: Callable[[Params], T], scales: Params, prefix: str
 
 
 class PriorModule(PyroModule):
-    """A Pyro module that declares Normal priors and keeps its arithmetic free of handlers."""
+    """A Pyro module that declares priors and keeps its arithmetic free of handlers."""
 
     def priors(self) -> dict[str, Prior]:
         return {}
 
+    def distributions(self, like: Tensor) -> dict[str, dist.TorchDistribution]:
+        return {
+            key: weights(like.new_full(prior.shape, prior.scale), isinstance(prior, GroupLasso))
+            for key, prior in self.priors().items()
+        }
+
     def sampled[T](self, function: Callable[[Params], T], like: Tensor, prefix: str) -> T:
         """`function` of weights drawn from the priors."""
-        scales = {key: like.new_full(p.shape, p.scale) for key, p in self.priors().items()}
-        return under_priors(function, scales, f"{prefix}_")
+        return under_priors(function, self.distributions(like), f"{prefix}_")

@@ -7,19 +7,26 @@ from pyro.nn import PyroModule
 from torch import Tensor
 
 from causal_ppl.frames.log import Inputs
-from causal_ppl.models.primitive import Primitive
-from causal_ppl.models.priors import Params, Prior, PriorModule
+from causal_ppl.models.primitive import Graph, Primitive
+from causal_ppl.models.priors import GroupLasso, Params, Prior, PriorModule
 
 
 class ArmPropensity(PyroModule):
-    """P(treated | x): a Bernoulli whose logit is any program."""
+    """P(treated | x): a Bernoulli whose logit is `offset` plus any program.
 
-    def __init__(self, logit: Primitive) -> None:
+    `precision` replaces the priors of the program's weights, as a fit's tuned ones do.
+    """
+
+    def __init__(
+        self, logit: Primitive, precision: Tensor | None = None, offset: float = 0.0
+    ) -> None:
         super().__init__()
-        self.logit = logit
+        self.logit, self.precision, self.offset = logit, precision, offset
 
     def forward(self, x: Tensor, treated: Tensor | None = None) -> Tensor:
-        logits = self.logit(Inputs(x, x.new_zeros(len(x), 2)), name="arm_")
+        graph, inputs = Graph(self.logit), Inputs(x, x.new_zeros(len(x), 2))
+        value = graph.sampled(lambda own: graph.compute(own, inputs), x, self.precision, "arm_")
+        logits = self.offset + value
         with pyro.plate("rows", len(x)):
             return pyro.sample("treated", dist.Bernoulli(logits=logits), obs=treated)
 
@@ -31,20 +38,25 @@ class ChoicePropensity(PriorModule):
         inputs: How many columns describe a row.
         features: What describes each choice; shape (choices, features).
         shares: Each choice's overall share, which is the model with all weights at zero.
+        sparsity: The rate of a group lasso on the subject's columns, or zero for Normal priors.
     """
 
     site = "choice"
     HIDDEN, RANK = 16, 8
 
-    def __init__(self, inputs: int, features: Tensor, shares: Tensor) -> None:
+    def __init__(
+        self, inputs: int, features: Tensor, shares: Tensor, sparsity: float = 0.0
+    ) -> None:
         super().__init__()
         self.inputs, self.features, self.shares = inputs, features, shares
+        self.sparsity = sparsity
 
     def priors(self) -> dict[str, Prior]:
         width, spread = self.features.shape[1], max(self.inputs, 1) ** -0.5
+        hidden = Prior((self.inputs + 1, self.HIDDEN), jitter=spread)
         return {
-            "hidden": Prior((self.inputs + 1, self.HIDDEN), jitter=spread),
-            "subject": Prior((self.inputs + self.HIDDEN, self.RANK)),
+            "hidden": GroupLasso.on(hidden, self.sparsity),
+            "subject": GroupLasso.on(Prior((self.inputs + self.HIDDEN, self.RANK)), self.sparsity),
             "choice": Prior((width, self.RANK), jitter=max(width, 1) ** -0.5),
             "popularity": Prior((width,)),
         }

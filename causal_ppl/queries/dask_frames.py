@@ -51,7 +51,7 @@ def allocate(
     samples = [dask.delayed(_sample)(shared, log, 1 / len(parts)) for log in logs]
     prices = dask.delayed(_prices)(shared, samples)
     plans = dask.delayed(_settle, nout=len(parts))(
-        shared, [dask.delayed(_bracket)(shared, log, prices) for log in logs], prices
+        shared, [dask.delayed(_plans)(shared, log, prices) for log in logs], prices
     )
     frames = [
         dask.delayed(tabulate)(part.index, plan, prices.gradient)
@@ -78,15 +78,16 @@ def _prices(allocator: Allocator, samples: list[tuple[Log, int]]) -> Prices:
 
 
 @default_modes()
-def _bracket(allocator: Allocator, log: Log, prices: Prices) -> tuple[Plan, Plan, Recipients]:
-    return *allocator.bracket(log, prices), Recipients.of(log)
+def _plans(allocator: Allocator, log: Log, prices: Prices) -> tuple[list[Plan], Recipients]:
+    return allocator.plans_at(log, prices.nets), Recipients.of(log)
 
 
 def _settle(
-    allocator: Allocator, brackets: list[tuple[Plan, Plan, Recipients]], prices: Prices
+    allocator: Allocator, parts: list[tuple[list[Plan], Recipients]], prices: Prices
 ) -> list[Plan]:
-    rich, lean, everyone = (parts[0].joined([*parts]) for parts in zip(*brackets, strict=True))
+    everyone = Recipients.joined([recipients for _, recipients in parts])
     order = everyone.tie_order()
-    plan = allocator.settle(rich[order], lean[order], prices, everyone[order])[order.argsort()]
+    plans = [Plan.joined([*side])[order] for side in zip(*(own for own, _ in parts), strict=True)]
+    plan = allocator.settle(plans, prices, everyone[order])[order.argsort()]
     flag_unsound(allocator.decision, plan, everyone.weight)
-    return [plan[rows] for rows in torch.arange(len(plan)).split([len(b[0]) for b in brackets])]
+    return [plan[rows] for rows in torch.arange(len(plan)).split([len(own[0]) for own, _ in parts])]

@@ -14,6 +14,7 @@ from causal_ppl.frames.doses import Doses
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.rows import Rows
 from causal_ppl.frames.treatments import read_doses
+from causal_ppl.inference.assignment.pyro_models import Assignment, assignment_models
 from causal_ppl.inference.estimation.estimates import Estimates
 from causal_ppl.inference.fitted import FittedPolicy
 from causal_ppl.inference.policy import curves as policy_curves
@@ -84,6 +85,16 @@ def model(analysis: PolicyAnalysis) -> PolicyModel:
     return PolicyModel(analysis.fitted.policy, training.rows.log if training else None)
 
 
+def model_weight(analysis: PolicyAnalysis) -> float:
+    """The outcome models' weight in decisions, from 0 to 1. The policy's factors have the rest."""
+    return decision_of(analysis).model_weight
+
+
+def assignment(analysis: PolicyAnalysis) -> Assignment:
+    """The fitted Pyro models of the logged `arm`, `candidate` and `dose`, and their `params`."""
+    return assignment_models(analysis.fitted.models.logging)
+
+
 def _subjects(analysis: PolicyAnalysis, data: Any, counted: bool = False) -> tuple[pd.Index, Log]:
     index, subjects = analysis.schema.read_subjects(data, counted)
     in_range = subjects.in_range & analysis.in_region(subjects.x)  # type: ignore[operator]
@@ -143,6 +154,19 @@ def recommend(
         plan, gradient = replace(allocator, bar=bar).plan(subjects)
     flag_unsound(decision, plan, subjects.weight)
     return tabulate(index, plan, gradient)
+
+
+def spend(analysis: PolicyAnalysis, plan: pd.DataFrame, *, prob: float = 0.95) -> pd.DataFrame:
+    """The expected total of each cost under a plan from `recommend`, with an interval.
+
+    The predicted total is corrected by what held-out rows spent under a like budget. The interval
+    is for the expected total; what is paid also varies by chance. Rows count alike.
+    """
+    decision = decision_of(analysis)
+    needed = ["treat", *(f"effect_{name}" for name in decision.goal.quantities)]
+    if not isinstance(plan, pd.DataFrame) or not set(needed) <= set(plan.columns):
+        raise ValueError(f"`plan` must be a frame from `recommend`, with the columns {needed}.")
+    return recommendations.spend(decision, plan).table(prob)
 
 
 def evaluate(

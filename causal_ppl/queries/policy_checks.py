@@ -182,13 +182,18 @@ def _choices(analysis: PolicyAnalysis) -> dict[str, object]:
         "Objective": f"{'maximise' if goal.sign > 0 else 'minimise'} {goal.objective!r}",
         "Baseline": _baseline_name(analysis),
         "Outcomes": ", ".join(f"{name} ({model.family.name})" for name, model in families),
-        "Estimator": "doubly robust" if decision.reads_gains else "inverse-propensity weighted",
-        "Policy": (
-            "the learned factors"
-            if decision.learned
-            else "the outcome models' gains; held-out rows did not back the learned factors"
-        ),
+        "Estimator": "doubly robust" if decision.model_weight else "inverse-propensity weighted",
+        "Policy": _blend(decision.model_weight),
     }
+
+
+def _blend(weight: float) -> str:
+    if not weight:
+        return "the policy's own factors decide, and outcome models only supply prices"
+    return (
+        f"the outcome models' gains have {weight:.0%} of the say, and the policy's own factors "
+        f"{1 - weight:.0%}, as held-out rows called for"
+    )
 
 
 def card(analysis: PolicyAnalysis, title: str) -> str:

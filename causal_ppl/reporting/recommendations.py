@@ -67,6 +67,19 @@ def plan_table(
     return pd.DataFrame(table, index=index)
 
 
+def spend(decision: DecisionRule, plan: pd.DataFrame) -> Estimates:
+    """Of every quantity that the objective does not reward."""
+    rows = {}
+    for name, weights in decision.goal.quantities.items():
+        if weights @ decision.usual_gradient <= 0:
+            total = float(plan[f"effect_{name}"][plan["treat"]].sum())
+            ratio, sd = decision.calibration[int(weights.argmax())].at(total / max(len(plan), 1))
+            rows[name] = total, total * ratio, abs(total) * sd
+    predicted, estimate, spread = np.reshape([*rows.values()], (-1, 3)).T
+    index = pd.Index([*rows], name="quantity", tupleize_cols=False)
+    return Estimates(index, estimate, spread, extra={"predicted": predicted})
+
+
 def dose_response(
     decision: DecisionRule, subjects: Log, action_set: ActionSet, index: pd.Index
 ) -> Estimates:

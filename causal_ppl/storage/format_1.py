@@ -39,7 +39,7 @@ _RECORDS = {
     "Count": "count",
     "Grammar": "grammar",
     "Strategy": "trained_policy decider>decision offer>actions",
-    "Decider": "decision_rule forecaster>values usual_worth>gradient",
+    "Decider": "format_1_rule forecaster>values usual_worth>gradient",
     "Forecaster": "action_value_model",
     "Offer": "action_set",
     "Constants": "constant_actions totals>effects",
@@ -55,11 +55,12 @@ _ADDED: dict[str, dict[str, Any]] = {
     "effect_fit": {"region": None},
     "roles": {"costs": (), "subject": None, "policy_covariates": None},
     "assignment": {"exclusions": None, "traits": (), "knots": ()},
-    "ensemble": {"refits": (), "shift": (0.0, 0.0)},
+    "ensemble": {"refits": (), "shift": (0.0, 0.0), "refit_share": 0.0, "zeros": None},
+    "action_value_model": {"shortlist": 24},
+    "choice_model": {"sparsity": 0.0},
     "schema": {"groupings": ()},
     "covariates": {"gaps": ()},
 }
-_GAIN_WEIGHT = 20.0  # a constant then, and so not in the file
 
 
 class Format1Reader(Reader):
@@ -83,7 +84,7 @@ class Format1Reader(Reader):
             case "Factor", [int(column), int(shape), float(knot) | int(knot)]:
                 return Record("rule_factor", {"column": column, "kind": shape, "knot": knot})
             case "Policy", [int(inputs), tuple(factors)]:
-                fields = {"inputs": inputs, "factors": factors, "gain_weight": _GAIN_WEIGHT}
+                fields = {"inputs": inputs, "factors": factors, "hidden": (), "sparsity": 0.0}
                 return Record("policy", fields)
         return super().read_container(kind, parts)
 
@@ -104,6 +105,8 @@ def _part(users_tag: str, name: str, operands: Any, settings: dict[str, Any]) ->
         )
     else:
         tag, kind = "part", re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
+    if name == "DoseLikelihood":
+        settings = settings | {"on_grid": True}
     return Record(tag, {"kind": kind, "operands": operands, "settings": settings})
 
 
@@ -117,6 +120,11 @@ def _upgraded(record: Record) -> Record:
     if tag == "ensemble":  # it added up to `extra` to a variance, in proportion below the `usual`
         extra, usual = fields["unseen"]
         fields["variance_factor"] = 1 + extra / usual
+    if tag == "format_1_rule":
+        fields["model_weight"] = fields["reads_gains"] * (0.5 if fields["learned"] else 1.0)
+        flat = {"predicted": (1.0,), "sd": (0.0,), "floor": -math.inf, "least": 0.0}
+        ratios = fields["calibration"].tolist()
+        fields["calibration"] = tuple(Record("spend_curve", flat | {"ratio": (r,)}) for r in ratios)
     for key, summary in fields["summaries"].items() if tag == "effect_fit" else ():
         if key[0] == "sensitivity":
             summary[0][["least", "most"]] = -math.inf, math.inf

@@ -12,7 +12,7 @@ from causal_ppl.inference.policy.action_values import SHORTLIST
 
 SUBJECTS = 8
 # Relative and absolute. Decisions are in single precision, whose rounding depends on the processor.
-TOLERANCES = {"outcomes": (1e-5, 1e-8), "decisions": (1e-3, 0.02)}
+TOLERANCES = {"outcomes": (1e-5, 1e-8), "decisions": (1e-3, 1e-3)}
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def _probes(fitted: Fitted) -> dict[str, Tensor]:
 
 
 def _decisions(fitted: FittedPolicy, subjects: Log) -> Tensor:
-    """The policy's logits, with and without a price. Unlike their argmax, they move smoothly."""
+    """The policy's utilities, with and without a price. Unlike their argmax, they move smoothly."""
     policy, decision = fitted.policy, fitted.policy.decision
     charges = subjects.weight.new_zeros(SUBJECTS, len(decision.goal.costs))
     subjects = policy.subjects(replace(subjects, x=subjects.x.float(), charges=charges))
@@ -57,5 +57,5 @@ def _decisions(fitted: FittedPolicy, subjects: Log) -> Tensor:
     values = next(decision.value_model.survey(subjects, policy.action_set, options))
     usual = decision.usual_gradient
     priced = (decision.relative(usual) - 0.5) / decision.units
-    logits = [decision.logits(values, policy.action_set, gradient) for gradient in (usual, priced)]
-    return torch.stack([part for pair in logits for part in pair])
+    utilities = decision.utilities(values, policy.action_set)
+    return torch.stack([*utilities(usual), *utilities(priced)])

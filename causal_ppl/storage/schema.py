@@ -33,19 +33,26 @@ from causal_ppl.inference.fitting.nuts import Chains
 from causal_ppl.inference.policy.action_values import ActionSet, ActionValueModel
 from causal_ppl.inference.policy.constant_actions import ConstantActions
 from causal_ppl.inference.policy.decision_rule import DecisionRule
+from causal_ppl.inference.policy.spend_curves import SpendCurve
 from causal_ppl.inference.policy.trained_policy import TrainedPolicy
 from causal_ppl.models import families
 from causal_ppl.models.objective import Operation
 from causal_ppl.models.primitive import Positions
 from causal_ppl.models.rules import Factor, Rules
+from causal_ppl.models.zeros import Zeros
 from causal_ppl.storage.container import ModelFileError
 from causal_ppl.storage.encoding import Record
+from causal_ppl.storage.format_1_policy import Format1Rule
 from causal_ppl.storage.saved_model import SavedModel
 
 MAX_FACTORS = 32  # in a rule; a damaged file could otherwise ask for a huge table
 
 _FIT = "schema models region fingerprint seed rows=row_count notes summaries"
 _FAMILY = "center scale spread ceiling intercepts"
+_RULE = (
+    "values=value_model goal policy params gradient=usual_gradient units calibration pair_columns "
+    "model_weight"
+)
 RECORDS: dict[str, tuple[type, str]] = {
     "model": (SavedModel, "estimator settings fit=fitted probes"),
     "effect_fit": (Fitted, _FIT),
@@ -75,9 +82,13 @@ RECORDS: dict[str, tuple[type, str]] = {
         "treated_share arm option dose doses ranges uniform_dose exclusions traits knots",
     ),
     "exclusions": (Exclusions, "never always score"),
-    "choice_model": (ChoiceFit, "features shares params"),
+    "choice_model": (ChoiceFit, "features shares params sparsity"),
     "dose_ranges": (DoseRanges, "column level low high"),
-    "ensemble": (Mixture, "family fits weights members best chains refits variance_factor shift"),
+    "ensemble": (
+        Mixture,
+        "family fits weights members best chains refits variance_factor shift refit_share zeros",
+    ),
+    "zeros": (Zeros, "options dose"),
     "refit": (Refit, "program mean weight rules"),
     "region": (Region, "columns blends low high edges gaps"),
     "spread": (families.Spread, "program mean usual"),
@@ -99,15 +110,13 @@ RECORDS: dict[str, tuple[type, str]] = {
     "grammar": (models.Grammar, "name extra without"),
     # Deciding
     "trained_policy": (TrainedPolicy, "models decision actions=action_set constants columns"),
-    "decision_rule": (
-        DecisionRule,
-        "values=value_model goal policy params gradient=usual_gradient units calibration "
-        "pair_columns reads_gains learned",
-    ),
-    "action_value_model": (ActionValueModel, "models control_dose"),
+    "decision_rule": (DecisionRule, _RULE),
+    "format_1_rule": (Format1Rule, _RULE),
+    "spend_curve": (SpendCurve, "predicted ratio sd floor least"),
+    "action_value_model": (ActionValueModel, "models control_dose shortlist"),
     "action_set": (ActionSet, "options logged is_new familiar charges doses"),
     "constant_actions": (ConstantActions, "option dose effects level"),
-    "policy": (models.Policy, "inputs factors gain_weight"),
+    "policy": (models.Policy, "inputs factors hidden sparsity"),
     "goal": (models.Goal, "objective sign outcomes costs"),
     "effect": (models.Effect, "outcome per"),
     "cost": (models.Cost, "amount"),
@@ -131,6 +140,7 @@ PARTS: dict[str, type] = {
     "subset": models.Subset,
     "transform": models.Transform,
     "network": models.Network,
+    "two_towers": models.TwoTowers,
     "kernel": models.Kernel,
     "match": models.Match,
     "subject_prior": models.SubjectPrior,

@@ -1,4 +1,4 @@
-"""Training a `ChoicePropensity`, stopped early on held-out rows."""
+"""Training a `ChoicePropensity` toward its posterior mode, stopped early on held-out rows."""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,7 @@ from causal_ppl.models.propensity import ChoicePropensity
 BATCH, STEPS, CHECK_EVERY, PATIENCE = 512, 1_200, 25, 4
 RATE = 0.03
 MAX_CHECK_ROWS = 5_000
+LASSO = 0.3  # times the root of the rows, since most covariates play no part in the choice
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,16 @@ class ChoiceFit:
     features: Tensor
     shares: Tensor
     params: dict[str, Tensor] | None = None
+    sparsity: float = 0.0
+
+    def model[M: ChoicePropensity](self, kind: type[M]) -> M:
+        assert self.params is not None
+        return kind(len(self.params["hidden"]) - 1, self.features, self.shares, self.sparsity)
 
     def probabilities(self, x: Tensor) -> Tensor:
         if self.params is None:
             return self.shares.to(x).expand(*x.shape[:-1], -1)
-        model = ChoicePropensity(x.shape[-1], self.features, self.shares)
+        model = self.model(ChoicePropensity)
         return model.log_probs({key: value.to(x) for key, value in self.params.items()}, x).exp()
 
 
@@ -44,8 +50,8 @@ def fit_choices(
     if held < 20:
         return flat
     x, weight = x.float(), (weight / weight.mean()).float()
-    model = ChoicePropensity(x.shape[1], features, flat.shares)
-    params = first_values(model.priors(), x, rng)
+    model = ChoicePropensity(x.shape[1], features, flat.shares, LASSO * len(x) ** 0.5)
+    params, priors = first_values(model.priors(), x, rng), model.distributions(x)
     optimiser = adam(params, RATE)
 
     def fit_of(rows: slice | Tensor) -> Tensor:
@@ -57,12 +63,9 @@ def fit_choices(
     for step in range(1, STEPS + 1):
         rows = torch.from_numpy(rng.integers(held, len(x), BATCH))
         with torch.enable_grad():
-            # A lasso on the subject's side, since most covariates play no part in the choice.
-            shrink = sum(
-                params[key][: x.shape[1] + 1].norm(dim=1).sum() for key in ("hidden", "subject")
-            )
+            prior = sum(priors[key].log_prob(value) for key, value in params.items())
             optimiser.param_groups[0]["lr"] = RATE / (1 + step / 100 + waited)
-            descend(optimiser, shrink * 0.3 / len(x) ** 0.5 - fit_of(rows).mean())
+            descend(optimiser, -prior / len(x) - fit_of(rows).mean())
         if step % CHECK_EVERY == 0:
             with torch.no_grad():
                 checked = fit_of(slice(held))
@@ -72,4 +75,5 @@ def fit_choices(
                 kept = {key: value.detach().clone() for key, value in params.items()}
             if waited == (PATIENCE if kept else 3):
                 break
-    return ChoiceFit(features, flat.shares, kept) if clearly_positive(best - start, 0.5) else flat
+    is_better = clearly_positive(best - start, 0.5)
+    return ChoiceFit(features, flat.shares, kept, model.sparsity) if is_better else flat

@@ -15,6 +15,7 @@ from causal_ppl.inference.fitting.nuts import Chains
 from causal_ppl.models.families import Family
 from causal_ppl.models.program import Program
 from causal_ppl.models.rules import Rule
+from causal_ppl.models.zeros import Zeros
 from causal_ppl.runtime import chunks
 
 Moments = tuple[Tensor, Tensor]
@@ -24,7 +25,7 @@ REFIT_SHARE = 0.5
 
 @dataclass(frozen=True)
 class Refit:
-    """A program from a search on half of the rows, with its share of all refits."""
+    """A program from a search on half of the rows, or a network, with its share of all refits."""
 
     program: Program
     mean: Tensor
@@ -45,18 +46,20 @@ class Mixture:
     refits: tuple[Refit, ...] = ()
     variance_factor: float = 1.0  # for a model from format 1, which has no refits
     shift: tuple[float, float] = (0.0, 0.0)  # added to the treated rows' means, and its sd
+    refit_share: float = REFIT_SHARE
+    zeros: Zeros | None = None  # needs a link
 
     @property
     def own_share(self) -> float:
         """The weight of the fits on all rows, together."""
-        return 1 - REFIT_SHARE * bool(self.refits)
+        return 1 - self.refit_share * bool(self.refits)
 
     @property
     def components(self) -> list[Refit]:
         """Every program of the ensemble with its weight, the fits on all rows first."""
         own = self.own_share
         pairs = zip(self.fits, self.weights, strict=True)
-        refits = (replace(refit, weight=REFIT_SHARE * refit.weight) for refit in self.refits)
+        refits = (replace(refit, weight=self.refit_share * refit.weight) for refit in self.refits)
         return [*(Refit(fit.program, fit.mean, own * weight) for fit, weight in pairs), *refits]
 
     def with_refits(self, others: Sequence[Mixture]) -> Mixture:
@@ -78,8 +81,11 @@ class Mixture:
         total = inputs.x.new_zeros(())
         for part in self.components:
             value = part.program.compute(part.program.unpack(part.mean.to(inputs.x)), inputs)
-            total = total + part.weight * family.average(value)
+            total = total + part.weight * family.average(self._zeroed(value, inputs))
         return total + self.shift[0] * inputs.action[..., 0] if self.shift[0] else total
+
+    def _zeroed(self, value: Tensor, inputs: Inputs) -> Tensor:
+        return value if self.zeros is None else self.zeros.imposed(value, inputs.action)
 
     def predict(self, log: Log) -> Tensor:
         width = max(jacobians.width(part.program) for part in self.components)
@@ -138,7 +144,8 @@ class Mixture:
 
     def _values(self, fit: Fit | Refit, sides: list[Inputs]) -> list[Tensor]:
         params = fit.program.unpack(fit.mean.to(sides[0].x))
-        return [self._acting(fit.program, sides).compute(params, inputs) for inputs in sides]
+        program = self._acting(fit.program, sides)
+        return [self._zeroed(program.compute(params, inputs), inputs) for inputs in sides]
 
     def sensitivities(self, fit: Fit, sides: list[Inputs]) -> tuple[Tensor, Tensor]:
         """The derivatives of the mean, or contrast, in the parameters, and their covariance."""

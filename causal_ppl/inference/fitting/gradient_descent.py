@@ -1,4 +1,7 @@
-"""Stochastic gradient descent, for the propensity networks and the policy."""
+"""Stochastic gradient descent, for networks, propensity models and the policy."""
+
+import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -6,10 +9,20 @@ from torch import Tensor
 
 from causal_ppl.models.priors import Params, Prior
 
+WARM_UP = 20  # steps, while Adam learns the gradients' sizes
+
 
 def adam(params: Params, rate: float) -> torch.optim.Adam:
     """Runs last a few hundred steps, so the squared gradients get a short memory."""
     return torch.optim.Adam(params.values(), rate, betas=(0.9, 0.99), eps=1e-6, fused=True)
+
+
+def schedule(optimiser: torch.optim.Optimizer, steps: int) -> Iterator[int]:
+    """Each step, with the rate set for it: a short rise, then a cosine down to zero."""
+    for step in range(steps):
+        share = min(1, (step + 1) / WARM_UP) * (1 + math.cos(math.pi * step / steps)) / 2
+        optimiser.param_groups[0]["lr"] = share * optimiser.defaults["lr"]
+        yield step
 
 
 def descend(optimiser: torch.optim.Optimizer, loss: Tensor) -> None:

@@ -11,7 +11,8 @@ from causal_ppl.inference.assignment.propensities import NEVER
 from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.runtime import chunks
 
-SHORTLIST = 24
+# A subject chooses among every action if there are few, and otherwise among the best options.
+FEW_ACTIONS, SHORTLIST = 480, 24
 BASELINE_ACTIONS = 1_024  # of the logged policy, over which its outcome is averaged
 
 
@@ -25,11 +26,6 @@ class ActionSet:
     familiar: Tensor
     charges: Tensor  # (options, costs)
     doses: Tensor
-
-    @property
-    def actions(self) -> int:
-        """How many actions a subject is offered."""
-        return min(len(self.options) - 1, SHORTLIST) * len(self.doses)
 
     @classmethod
     def of(
@@ -89,6 +85,11 @@ class ActionValueModel:
 
     models: Models
     control_dose: float | None = None
+    shortlist: int = SHORTLIST
+
+    def actions(self, action_set: ActionSet) -> int:
+        """How many actions a subject is offered."""
+        return min(len(action_set.options) - 1, self.shortlist) * len(action_set.doses)
 
     @property
     def baseline(self) -> tuple[int, float] | None:
@@ -105,7 +106,7 @@ class ActionValueModel:
         self, subjects: Log, action_set: ActionSet, directions: Tensor
     ) -> Iterator[ActionValues]:
         """In chunks of rows. A long catalogue is cut to the best options in each direction."""
-        actions = max(action_set.actions, 2 * len(action_set.options))
+        actions = max(self.actions(action_set), 2 * len(action_set.options))
         for rows in chunks(len(subjects), 64 + 4 * actions):
             yield self._action_values(
                 self.models.logging.with_features(subjects[rows]), action_set, directions
@@ -118,7 +119,7 @@ class ActionValueModel:
         option = torch.cat([part.option.expand(len(part.level), -1) for part in parts])
         return ActionValues(
             subjects,
-            option[:1] if len(action_set.options) <= SHORTLIST + 1 else option,
+            option[:1] if len(action_set.options) <= self.shortlist + 1 else option,
             torch.cat([part.effects for part in parts], 1),
             torch.cat([part.level for part in parts]),
             torch.cat([part.allowed for part in parts]),
@@ -199,7 +200,11 @@ class ActionValueModel:
         ]
         gain = torch.maximum(gains[0], gains[-1])[..., 0].masked_fill_(~allowed, -torch.inf)
         best = (
-            gain.topk(SHORTLIST // len(directions)).indices.movedim(0, 1).flatten(1).sort().values
+            gain.topk(self.shortlist // len(directions))
+            .indices.movedim(0, 1)
+            .flatten(1)
+            .sort()
+            .values
         )
         repeated = torch.cat([torch.zeros_like(allowed[:, :1]), best[:, 1:] == best[:, :-1]], 1)
         return best + 1, allowed.gather(1, best) & ~repeated
@@ -222,7 +227,7 @@ class ActionValueModel:
         )
         if logging.has_control:
             allowed = allowed & torch.stack(logging.arm_support(subjects)).all(0)[:, None]
-        if directions is not None and option.shape[1] > SHORTLIST:
+        if directions is not None and option.shape[1] > self.shortlist:
             option, allowed = self._shortlist(subjects, x, action_set, directions, allowed)
         allowed = allowed[..., None]
         if logging.doses:

@@ -1,24 +1,28 @@
 """Meeting a share and budgets: find shadow prices on a sample, then settle every row exactly."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from causal_ppl.frames.log import Log
 from causal_ppl.inference.assignment.weights import effective_size
+from causal_ppl.inference.policy import settlement
 from causal_ppl.inference.policy.action_values import ActionSet, ActionValues
-from causal_ppl.inference.policy.decision_rule import DecisionRule
+from causal_ppl.inference.policy.decision_rule import DecisionRule, Utilities
 from causal_ppl.inference.policy.plans import Plan, Recipients, mean_of
+from causal_ppl.inference.policy.shadow_prices import PriceSearch
 from causal_ppl.runtime import warn
 
 SAMPLE_CELLS, SAMPLE_ROWS = 2_000_000, 50_000
-BISECTIONS = 14
 OBJECTIVE_STEPS = 8
+SPENDING_BONUS = 100.0  # typical gains for a typical spend, where a budget must be used in full
 PRICE_LADDER = (0.3, 1.0, 3.0)
 
 
@@ -65,11 +69,10 @@ class Limits:
 
 @dataclass(frozen=True)
 class Prices:
-    """The objective's gradient, and net ones at which the plan just overspends and just fits."""
+    """The objective's gradient, and net ones whose plans lie on every side of the limits."""
 
     gradient: Tensor
-    rich: Tensor
-    lean: Tensor
+    nets: tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
@@ -88,16 +91,17 @@ class Allocator:
         """The plan, and the objective's gradient at it."""
         if not self.limits.binds and subjects.subject is None:
             gradient = self.decision.usual_gradient
-            return self.bracket(subjects, Prices(gradient, gradient, gradient))[0], gradient
+            return self.plans_at(subjects, [gradient])[0], gradient
         order = Recipients.of(subjects).tie_order()
         subjects = subjects[order]
         prices = self.prices(self.sample(subjects), int(subjects.weight.count_nonzero()))
-        plan = self.settle(*self.bracket(subjects, prices), prices, subjects)
+        plan = self.settle(self.plans_at(subjects, prices.nets), prices, subjects)
         return plan[order.argsort()], prices.gradient
 
     def sample(self, subjects: Log, share: float = 1.0) -> Log:
         """Of subjects in random order, as many as `share` of what pricing can afford."""
-        most = max(int(share * min(SAMPLE_CELLS / self.action_set.actions, SAMPLE_ROWS)), 1)
+        actions = self.decision.value_model.actions(self.action_set)
+        most = max(int(share * min(SAMPLE_CELLS / actions, SAMPLE_ROWS)), 1)
         counted, ids = subjects.weight > 0, subjects.subject
         if ids is None:
             return subjects[counted.nonzero()[:most, 0]]
@@ -110,82 +114,67 @@ class Allocator:
         gradient = self.decision.usual_gradient
         if not len(self.limits.amounts):
             return gradient[None]
-        step = (self._price_units(gradient)[:, None] * self.limits.weights).sum(0)
+        step = (self.price_units(gradient)[:, None] * self.limits.weights).sum(0)
         return torch.stack([gradient - price * step for price in (0.0, *PRICE_LADDER)])
 
-    def _price_units(self, gradient: Tensor) -> Tensor:
+    def price_units(self, gradient: Tensor) -> Tensor:
         units = self.decision.units
         return (gradient * units).norm() / (self.limits.weights @ units)
+
+    def _amounts(self, rows: int) -> Tensor:
+        """The predicted spends that keep the budgets for this many subjects."""
+        curves = [self.decision.calibration[int(row.argmax())] for row in self.limits.weights]
+        pairs = zip(curves, self.limits.amounts.tolist(), strict=True)
+        return self.limits.amounts.new_tensor([a / c.caution(a / max(rows, 1)) for c, a in pairs])
+
+    def _charged(self, values: ActionValues) -> ActionValues:
+        """No predicted saving pays for other rows, unless held-out rows showed that it is real."""
+        for quantity in self.limits.weights.any(0).nonzero()[:, 0].tolist():
+            values.effects[quantity].clamp_(min=self.decision.calibration[quantity].floor)
+        return values
 
     def prices(self, sample: Log, rows: int) -> Prices:
         """Prices at which `rows` subjects like those of the sample meet the limits."""
         decision, gradient = self.decision, self.decision.usual_gradient
         linear = decision.goal.objective.is_linear
         if not len(sample) or not (len(self.limits.amounts) or (self.limits.binds and not linear)):
-            return Prices(gradient, gradient, gradient)
-        action_values = decision.value_model.action_values(sample, self.action_set, self.directions)
-        # The sample's spend is only an estimate of the whole's, so the bracket allows for that.
-        slack = 6 * (max(1 - len(sample) / rows, 0) / effective_size(sample.weight)) ** 0.5
-        allowance = self.limits.amounts / rows
+            return Prices(gradient, (gradient,))
+        trials = self.trials(sample)
+        allowance = self._amounts(rows).numpy() / rows
         effects, best = None, (-math.inf, gradient)
         for step in range(0 if linear else OBJECTIVE_STEPS):
-            plan = self._capped(
-                action_values, self._net_gradient(action_values, gradient, allowance, lean=True)
-            )
+            plan = trials.plan(trials.nets(gradient, [allowance])[-1])
             reached = mean_of(plan.taken, sample.weight).cpu()
             value = float(decision.goal.sign * decision.goal.value(reached))
             if value > best[0] and decision.goal.is_sound(reached):
                 best = value, gradient
             effects = reached if effects is None else effects + (reached - effects) * 2 / (step + 2)
             gradient = decision.goal.gradient(effects) if effects[-1] > 0 else gradient
-        gradient = best[1]
-        rich = self._net_gradient(action_values, gradient, allowance * (1 + slack), lean=False)
-        return Prices(
-            gradient,
-            rich,
-            self._net_gradient(action_values, gradient, allowance / (1 + slack), lean=True),
-        )
+        # The sample's spend is only an estimate of the whole's, so the prices allow for that.
+        slack = 6 * (max(1 - len(sample) / rows, 0) / effective_size(sample.weight)) ** 0.5
+        sides = 2 * np.eye(len(allowance) + 1, len(allowance)) - 1
+        return Prices(best[1], tuple(trials.nets(best[1], [*allowance * (1 + slack) ** sides])))
 
-    def _net_gradient(
-        self, action_values: ActionValues, gradient: Tensor, allowance: Tensor, lean: bool
-    ) -> Tensor:
-        """Bisect each budget's price in turn, on an angle so that the range is unbounded."""
-        weights = self.limits.weights * self._price_units(gradient)[:, None]
-        angles = torch.zeros_like(allowance)
+    def trials(self, sample: Log) -> PriceTrials:
+        values = self.decision.value_model.action_values(sample, self.action_set, self.directions)
+        values = self._charged(values)
+        return PriceTrials(self, values, self.decision.utilities(values, self.action_set))
 
-        def fits(budget: int, angle: float) -> bool:
-            angles[budget] = angle
-            plan = self._capped(action_values, gradient - angles.tan() @ weights)
-            spend = mean_of(self._spend(plan), action_values.subjects.weight)
-            return bool(spend[budget] <= allowance[budget])
+    @property
+    def takes_all(self) -> bool:
+        """An objective that is not a sum takes a lone budget in full, even at a negative price."""
+        is_lone = self.limits.share is None and len(self.limits.amounts) == 1
+        return is_lone and not self.decision.goal.objective.is_linear
 
-        # An objective that is not a sum takes its budget in full, even at a negative price.
-        takes_all = not self.decision.goal.objective.is_linear and self.limits.share is None
-        for budget in list(range(len(allowance))) * (1 if len(allowance) == 1 else 3):
-            low, high = (-1.57 if takes_all and len(allowance) == 1 else 0.0), 1.5707
-            if fits(budget, low):
-                continue
-            for _ in range(BISECTIONS):
-                middle = (low + high) / 2
-                low, high = (low, middle) if fits(budget, middle) else (middle, high)
-            angles[budget] = high if lean else low
-        return gradient - angles.tan() @ weights
+    def spend(self, plan: Plan) -> Tensor:
+        """Each row's predicted spend, shaped (rows, budgets)."""
+        return (plan.taken + plan.level) @ self.limits.weights.to(plan.effects).T
 
-    def _spend(self, plan: Plan) -> Tensor:
-        """Each row's calibrated spend, shaped (rows, budgets)."""
-        spend = plan.taken * self.decision.calibration.to(plan.effects) + plan.level
-        return spend @ self.limits.weights.to(spend).T
-
-    def _capped(self, action_values: ActionValues, gradient: Tensor) -> Plan:
-        plan = self.decision.decide(action_values, self.action_set, gradient)
-        return self._within_share(plan, action_values.subjects, fill=True)
-
-    def _within_share(self, plan: Plan, rows: Log | Recipients, fill: bool) -> Plan:
+    def within_share(self, plan: Plan, rows: Log | Recipients) -> Plan:
         """Ties go to the earlier row, so the rows must be in `tie_order`."""
         share, treat, subject = self.limits.share, plan.treat, rows.subject
         if (
-            fill
-            and share is not None
+            share is not None
             and not self.decision.goal.objective.is_linear
             and not len(self.limits.amounts)
         ):
@@ -205,9 +194,8 @@ class Allocator:
             ranked = ranked & (taken <= share * rows.weight.sum() * (1 + 1e-12))
         return plan.treating(torch.empty_like(ranked).scatter_(0, order, ranked))
 
-    def bracket(self, subjects: Log, prices: Prices) -> tuple[Plan, Plan]:
-        """Each subject's action at the lower and at the higher prices."""
-        gradients = [prices.rich] if prices.rich.equal(prices.lean) else [prices.rich, prices.lean]
+    def plans_at(self, subjects: Log, nets: Sequence[Tensor]) -> list[Plan]:
+        """Each subject's action at each net gradient."""
         # Results go into tables made at the start: small tensors kept between the large passing
         # ones would fragment the heap, and multiply the peak memory.
         plans: list[Plan] = []
@@ -215,9 +203,10 @@ class Allocator:
         for action_values in self.decision.value_model.value_chunks(
             subjects, self.action_set, self.directions
         ):
+            utilities = self.decision.utilities(self._charged(action_values), self.action_set)
             parts = [
-                self.decision.decide(action_values, self.action_set, gradient)
-                for gradient in gradients
+                self.decision.decide(action_values, self.action_set, *utilities(net))
+                for net in nets
             ]
             plans = plans or [part.like(len(subjects)) for part in parts]
             for plan, part in zip(plans, parts, strict=True):
@@ -225,35 +214,86 @@ class Allocator:
             done += len(action_values.level)
             if self.bar is not None:
                 self.bar.update(len(action_values.level))
-        return plans[0], plans[-1]
+        return plans
 
-    def settle(self, rich: Plan, lean: Plan, prices: Prices, rows: Log | Recipients) -> Plan:
-        """Move rows from the lean plan to the rich one, best value for money first."""
-        rich, lean = (self._within_share(plan, rows, fill=True) for plan in (rich, lean))
-        if not len(self.limits.amounts) or not len(rich):
-            return rich
-        weight = rows.weight * rows.weight.count_nonzero() / rows.weight.sum().clamp(min=1e-300)
+    def settle(self, plans: list[Plan], prices: Prices, rows: Log | Recipients) -> Plan:
+        """The best mix of the plans at these prices that meets every limit."""
+        plans = [self.within_share(plan, rows) for plan in plans]
+        if not len(self.limits.amounts) or not len(plans[0]):
+            return plans[0]
+        decision, count = self.decision, int(rows.weight.count_nonzero())
+        weight = rows.weight * count / rows.weight.sum().clamp(min=1e-300)
         # Charges pass through single precision, where 100 times 0.2 is a little over 20.
-        amounts = self.limits.amounts.to(rich.effects) * (1 + torch.finfo(torch.float32).eps)
-        if (weight @ self._spend(lean) > amounts).any():
-            if self.decision.value_model.treats_everyone:
-                least = ", ".join(f"{total:,.4g}" for total in weight @ self._spend(lean))
-                raise ValueError(
-                    f"No plan meets the budget: everyone is treated, and the cheapest supported "
-                    f"plan is expected to total {least}. Raise the budget."
-                )
-            rich, lean = lean, lean.treating(torch.zeros_like(lean.treat))
-        extra = self._spend(rich) - self._spend(lean)
-        price = (extra / (self.limits.weights @ self.decision.units).to(extra)).sum(1)
-        gain = (rich.taken - lean.taken) @ prices.gradient.to(extra)
-        if not self.decision.reads_gains:
-            gain = rich.priority.clamp(min=0)
-        order = (gain / price).where(price > 0, torch.inf).argsort(descending=True, stable=True)
-        spent = weight @ self._spend(lean) + (weight[:, None] * extra)[order].cumsum(0)
-        fits = (spent <= amounts).all(1)
-        moved = torch.zeros_like(rich.treat)
-        moved[order[: int(fits.nonzero().max()) + 1 if fits.any() else 0]] = True
-        return self._within_share(rich.where(moved, lean), rows, fill=False)
+        room = self._amounts(count).numpy() * (1 + torch.finfo(torch.float32).eps)
+        pairs = zip(plans, prices.nets, strict=True)
+        value = torch.stack([decision.worth(*pair, prices.gradient) for pair in pairs], 1)
+        use = torch.stack([self.spend(plan) for plan in plans], 1)
+        if self.takes_all:
+            value += SPENDING_BONUS * use[..., 0] / float(self.limits.weights[0] @ decision.units)
+        if self.limits.share is not None:
+            use = torch.cat([use, torch.stack([plan.treat for plan in plans], 1)[..., None]], 2)
+            room = np.append(room, self.limits.share * count * (1 + 1e-12))
+        unit = torch.arange(len(weight), device=weight.device)
+        if rows.subject is not None:
+            unit = rows.subject.unique(return_inverse=True)[1]
+        values, uses = (
+            part.new_zeros(int(unit.max()) + 1, *part.shape[1:])
+            .index_add_(0, unit, part)
+            .cpu()
+            .numpy()
+            for part in (value * weight[:, None], use * weight[:, None, None])
+        )
+        may_drop = not decision.value_model.treats_everyone
+        chosen = torch.from_numpy(settlement.settle(values, uses, room, may_drop)).to(unit)[unit]
+        plan = plans[-1].treating(torch.zeros_like(plans[0].treat))
+        for place, own in enumerate(plans):
+            plan = own.where(chosen == place, plan)
+        spent = (weight @ self.spend(plan)).cpu().numpy()
+        if not may_drop and (spent > room * (1 + 1e-9)).any():
+            least = spent * self.limits.amounts.clamp(min=1e-300).numpy() / room.clip(1e-300)
+            raise ValueError(
+                "No plan meets the budget: everyone is treated, and the cheapest supported plan "
+                f"is expected to total {', '.join(f'{t:,.4g}' for t in least)}. Raise the budget."
+            )
+        return plan
+
+
+@dataclass(frozen=True)
+class PriceTrials:
+    """A sample of subjects, on which prices are tried."""
+
+    allocator: Allocator
+    values: ActionValues
+    utilities: Utilities
+
+    def plan(self, net: Tensor) -> Plan:
+        own = self.allocator
+        plan = own.decision.decide(self.values, own.action_set, *self.utilities(net))
+        return own.within_share(plan, self.values.subjects)
+
+    def spend(self, net: Tensor) -> np.ndarray:
+        spend = self.allocator.spend(self.plan(net))
+        return mean_of(spend, self.values.subjects.weight).cpu().numpy()
+
+    def nets(self, gradient: Tensor, allowances: list[np.ndarray]) -> list[Tensor]:
+        """Net gradients around those that meet each allowance per subject; the leanest last."""
+        own = self.allocator
+        if not len(own.limits.amounts):
+            return [gradient]
+        steps = own.limits.weights * own.price_units(gradient)[:, None]
+        sizes = (own.limits.weights @ own.decision.units).numpy()
+        searches, found = {}, {}
+        for allowance in allowances:
+            sign = -1 if own.takes_all and self.spend(gradient) <= allowance else 1
+
+            def spend(prices: np.ndarray, sign: int = sign) -> np.ndarray:
+                return sign * self.spend(gradient - sign * torch.from_numpy(prices) @ steps) / sizes
+
+            if sign not in searches:
+                searches[sign] = PriceSearch(spend, len(steps))
+            for trial in searches[sign].around(sign * allowance / sizes):
+                found[sign, trial] = sign * searches[sign].prices[trial]
+        return [gradient - torch.from_numpy(p) @ steps for p in sorted(found.values(), key=sum)]
 
 
 def flag_unsound(decision: DecisionRule, plan: Plan, weight: Tensor) -> None:

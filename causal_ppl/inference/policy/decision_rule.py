@@ -1,5 +1,6 @@
 """A trained policy applied to action values at given prices."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -7,8 +8,12 @@ from torch import Tensor
 
 from causal_ppl.inference.policy.action_values import ActionSet, ActionValueModel, ActionValues
 from causal_ppl.inference.policy.plans import Plan
+from causal_ppl.inference.policy.spend_curves import SpendCurve
 from causal_ppl.models.objective import Goal
 from causal_ppl.models.policy import Choice, Policy
+
+# From a net gradient to each action's utility: for whom to treat, and for which action.
+Utilities = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -25,10 +30,9 @@ class DecisionRule:
     params: dict[str, Tensor]
     usual_gradient: Tensor  # the objective's gradient at the unlimited plan for the training rows
     units: Tensor  # the typical size of each quantity
-    calibration: Tensor  # held-out spend over predicted spend, for each quantity
+    calibration: tuple[SpendCurve, ...]  # for each quantity
     pair_columns: tuple[int, ...] = ()
-    reads_gains: bool = True  # false for the inverse-propensity estimator
-    learned: bool = True  # whether held-out rows backed the learned factors
+    model_weight: float = 1.0  # of the outcome models' gains; the policy's factors have the rest
 
     def relative(self, gradient: Tensor) -> Tensor:
         """The gradient per typical size, scaled so that a typical gain is about one."""
@@ -36,51 +40,78 @@ class DecisionRule:
         return scaled / scaled.norm(dim=-1, keepdim=True).clamp(min=1e-300)
 
     def gains(self, action_values: ActionValues, gradient: Tensor) -> Tensor:
-        """Unit-free net gains, for one gradient or for one per row."""
-        weights = (self.relative(gradient) / self.units.to(gradient)).to(action_values.effects)
-        if weights.dim() == 1:
-            return torch.tensordot(weights, action_values.effects, 1)
-        return (weights.T[..., None, None] * action_values.effects).sum(0)
+        """Unit-free net gains."""
+        return torch.tensordot(
+            self.per_unit(gradient).to(action_values.effects), action_values.effects, 1
+        )
+
+    def per_unit(self, gradient: Tensor) -> Tensor:
+        """The typical gains that one of each quantity is worth."""
+        return self.relative(gradient) / self.units.to(gradient)
+
+    def unpriced(self, gradient: Tensor) -> float:
+        """How much of the usual objective a net gradient holds. The rest is prices."""
+        usual = self.relative(self.usual_gradient)
+        ratios = (self.relative(gradient) / usual)[usual != 0]
+        return float(ratios.min().clamp(0, 1)) if len(ratios) else 1.0
 
     def choice(
-        self, action_values: ActionValues, action_set: ActionSet, gradient: Tensor
+        self,
+        subjects: tuple[Tensor, Tensor],
+        action_set: ActionSet,
+        gradient: Tensor,
+        gain: Tensor,
+        allowed: Tensor,
     ) -> Choice:
-        x = action_values.subjects.x
-        prices = 2 * (self.relative(gradient) - self.relative(self.usual_gradient.to(gradient)))
-        candidate = action_set.options.to(x)[action_values.option][..., 2:]
+        """For the subjects' covariates and options."""
+        x, option = subjects
+        prices = 2 * (self.relative(gradient) - self.relative(self.usual_gradient))
+        candidate = action_set.options.to(x)[option][..., 2:]
         if self.pair_columns:
             candidate = x[:, None, list(self.pair_columns)]
         doses = self.value_model.models.logging.doses
         place = x.new_full((1,), 0.5)
         if doses is not None:
             place = ((action_set.doses - doses.lower[0]) / (doses.upper[-1] - doses.lower[0])).to(x)
-        gain = (
-            self.gains(action_values, gradient)
-            if self.reads_gains
-            else torch.zeros_like(action_values.effects[0])
-        )
         subject = torch.cat([x, prices.to(x).expand(len(x), -1)], 1)
-        return Choice(
-            subject, candidate, 0.02 + 0.96 * place.clamp(0, 1), gain, action_values.allowed
-        )
+        return Choice(subject, candidate, 0.02 + 0.96 * place.clamp(0, 1), gain, allowed)
 
-    def logits(
-        self, action_values: ActionValues, action_set: ActionSet, gradient: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def choice_among(self, values: ActionValues, action_set: ActionSet, gradient: Tensor) -> Choice:
+        subjects, gain = (values.subjects.x, values.option), self.gains(values, gradient)
+        return self.choice(subjects, action_set, gradient, gain, values.allowed)
+
+    def utilities(self, action_values: ActionValues, action_set: ActionSet) -> Utilities:
+        """The blend of the outcome models' gains and the factors', less prices on what is spent."""
         params = {key: value.to(action_values.effects) for key, value in self.params.items()}
-        choice = self.choice(action_values, action_set, gradient)
-        return self.policy.logits(params, choice, self.learned)
+        usual = self.choice_among(action_values, action_set, self.usual_gradient)
+        embedding = self.policy.embed(params, usual.subject)
+        disagreement = self.policy.utilities(params, embedding, usual) - usual.gain
 
-    def decide(self, action_values: ActionValues, action_set: ActionSet, gradient: Tensor) -> Plan:
-        """The policy's most probable action for each subject, treating those who gain."""
-        whom, action = self.logits(action_values, action_set, gradient)
+        def at(gradient: Tensor) -> tuple[Tensor, Tensor]:
+            choice = usual
+            if not gradient.equal(self.usual_gradient):
+                choice = self.choice_among(action_values, action_set, gradient)
+            weight = (1 - self.model_weight) * self.unpriced(gradient)
+            blend = choice.gain.add(disagreement, alpha=weight)
+            return self.policy.with_users(params, embedding, choice, blend)
+
+        return at
+
+    def worth(self, plan: Plan, net: Tensor, gradient: Tensor) -> Tensor:
+        """The utility under `gradient` of each action in a plan that was made at the `net` one."""
+        own = plan.priority - plan.effects @ self.per_unit(net).to(plan.effects)
+        own = own * self.unpriced(gradient) / max(self.unpriced(net), 1e-4)
+        return (plan.effects @ self.per_unit(gradient).to(own) + own).where(plan.treat, 0.0)
+
+    def decide(
+        self, action_values: ActionValues, action_set: ActionSet, whom: Tensor, action: Tensor
+    ) -> Plan:
+        """From `utilities`: the best action for each subject, treating those who gain."""
         best = action.flatten(1).argmax(1)
         rows = torch.arange(len(best), device=best.device)
         slot, dose = best // len(action_set.doses), best % len(action_set.doses)
         possible = action_values.allowed[rows, slot, dose]
-        priority = (whom[rows, slot, dose].double() / self.policy.gain_weight).where(
-            possible, -torch.inf
-        )
+        priority = whom[rows, slot, dose].double().where(possible, -torch.inf)
         in_range = action_values.subjects.in_range
         return Plan(
             treat=possible & ((priority > 0) | self.value_model.treats_everyone),

@@ -1,52 +1,88 @@
-"""Correcting predicted spend by what held-out rows spent."""
+"""Holding predicted spend against what held-out rows spent, along a ladder of budgets.
 
+A price on predicted costs favours the rows whose costs are underestimated, and more so the higher
+it is.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
 import torch
-from torch import Tensor
 
 from causal_ppl.frames.log import Log
-from causal_ppl.inference.estimation.estimates import Estimate
 from causal_ppl.inference.estimation.nuisance import Nuisance
+from causal_ppl.inference.policy.allocation import Allocator, Limits
 from causal_ppl.inference.policy.evaluation import Evaluator
-from causal_ppl.inference.policy.plans import Plan, StochasticPlan
-from causal_ppl.inference.policy.trained_policy import TRAINING_ROWS, TrainedPolicy
+from causal_ppl.inference.policy.plans import Plan, StochasticPlan, mean_of
+from causal_ppl.inference.policy.spend_curves import CAUTION, SpendCurve
+from causal_ppl.inference.policy.trained_policy import TrainedPolicy
 
-CALIBRATION_SPREAD = 0.05  # the prior's sd for held-out spend over predicted spend
+HELD_ROWS, SURVEYED_ROWS = 50_000, 300
+LADDER = (0.02, 0.1, 0.35)  # of the way from the least spend to the spend with no budget
+MISFIT = 0.05  # the prior's sd for true over predicted spend, beside the model's own uncertainty
+FLOOR = 0.05  # typical sizes: what a budget is charged for a saving that is in doubt
 
 
-def calibration(split_model: TrainedPolicy, held_out: Log) -> Tensor:
-    """For each outcome, held-out spend over predicted spend under a budget on it, shrunk to one.
-
-    A price on predicted costs favours the rows whose costs are underestimated.
-    """
-    decision, ratios = split_model.decision, torch.ones_like(split_model.decision.units)
-    held_out = held_out[: TRAINING_ROWS // 2]
-    evaluator = Evaluator(
-        Nuisance.of(held_out, split_model.models), decision, split_model.action_set.charges
-    )
-    gradient = decision.relative(decision.usual_gradient)
+def calibration(policy: TrainedPolicy, held_out: Log) -> tuple[SpendCurve, ...]:
+    """A curve for each quantity. Those that are known, or are rewards, keep a flat one."""
+    decision, held_out = policy.decision, held_out[:HELD_ROWS]
+    evaluator = Evaluator(Nuisance.of(held_out, policy.models), decision, policy.action_set.charges)
+    curves = list(decision.calibration)
     for outcome in range(len(decision.goal.outcomes)):
-        if gradient[outcome] > 0 or decision.value_model.treats_everyone:
-            continue
-        prices = [
-            (gradient - price * torch.eye(len(gradient))[outcome]) / decision.units
-            for price in (0.2, 0.7)
-        ]
-        value_chunks = decision.value_model.value_chunks(
-            split_model.subjects(held_out), split_model.action_set, torch.stack(prices)
-        )
-        plans = [
-            [decision.decide(action_values, split_model.action_set, price) for price in prices]
-            for action_values in value_chunks
-        ]
-        actual = predicted = torch.zeros_like(held_out.weight)
-        for side in zip(*plans, strict=True):
-            plan = Plan.joined(list(side))
-            actual = (
-                actual + plan.treat * evaluator.score(StochasticPlan.of(plan)).values[:, outcome]
-            )
-            predicted = predicted + plan.taken[:, outcome]
-        if held_out.weight @ predicted > 0:
-            ratio = Estimate.mean(actual, held_out.weight, held_out.cluster, predicted)
-            trust = CALIBRATION_SPREAD**2 / (CALIBRATION_SPREAD**2 + ratio.sd**2)
-            ratios[outcome] = min(max(1 + trust * (ratio.value - 1), 0.8), 1.5)
-    return ratios
+        if decision.usual_gradient[outcome] <= 0:
+            curves[outcome] = _curve(policy, evaluator, outcome)
+    return tuple(curves)
+
+
+def _curve(policy: TrainedPolicy, evaluator: Evaluator, outcome: int) -> SpendCurve:
+    decision, subjects = policy.decision, policy.subjects(evaluator.nuisance.log)
+    own = torch.eye(decision.goal.size, dtype=torch.float64)[[outcome]]
+    allocator = Allocator(decision, policy.action_set, Limits(None, own, own.new_ones(1)))
+    curve = SpendCurve(floor=_floor(allocator, evaluator, subjects, outcome))
+    allocator = replace(allocator, decision=replace(decision, calibration=(curve,) * own.shape[1]))
+    trials, gradient = allocator.trials(allocator.sample(subjects, 0.2)), decision.usual_gradient
+    least, most = trials.spend(-own[0]), trials.spend(gradient)
+    nets = [trials.nets(gradient, [least + rung * (most - least)])[0] for rung in LADDER]
+    points = {}
+    for plan in allocator.plans_at(subjects, [*nets, gradient]):
+        predicted = float(mean_of(allocator.spend(plan)[:, 0], subjects.weight))
+        if predicted > 0 and predicted not in points:
+            points[predicted] = _ratio(plan, predicted, evaluator, subjects, outcome)
+    if not points:
+        return curve
+    ratio, sd = zip(*(points[predicted] for predicted in sorted(points)), strict=True)
+    return SpendCurve(tuple(sorted(points)), ratio, sd, curve.floor)
+
+
+def _floor(allocator: Allocator, evaluator: Evaluator, subjects: Log, outcome: int) -> float:
+    """None where the model's form rules savings out, or where held-out rows bear them out."""
+    value_model = allocator.decision.value_model
+    if value_model.treats_everyone or value_model.models.outcomes[outcome].zeros is not None:
+        return -math.inf
+    saving = allocator.plans_at(subjects, [-allocator.limits.weights[0]])[0]
+    spent = evaluator.value(StochasticPlan.of(saving)).effects[outcome]
+    is_real = spent.value + CAUTION * spent.sd < 0
+    return -math.inf if is_real else FLOOR * float(allocator.decision.units[outcome])
+
+
+def _ratio(
+    plan: Plan, predicted: float, evaluator: Evaluator, subjects: Log, outcome: int
+) -> tuple[float, float]:
+    """The posterior mean and sd of a plan's true spend over its predicted spend."""
+    value_model = evaluator.decision.value_model
+    few = subjects.given(plan.option, plan.dose)[plan.treat][:SURVEYED_ROWS]
+    few = value_model.models.logging.with_features(few)
+    baseline = None if value_model.baseline is None else few.given(*value_model.baseline)
+    error = value_model.models.outcomes[outcome].moments(few, baseline)[1].sqrt().mean()
+    share = mean_of(plan.treat.double(), subjects.weight)
+    prior = MISFIT**2 + (float(error * share) / predicted) ** 2
+    effect = evaluator.value(StochasticPlan.of(plan)).effects[outcome]
+    level = float(mean_of(plan.level[:, outcome], subjects.weight))
+    excess, variance = (effect.value + level) / predicted - 1, (effect.sd / predicted) ** 2
+    if not np.isfinite(variance):
+        return 1.0, prior**0.5
+    # Rows that clearly overspent show that the prior was too narrow.
+    prior = max(prior, max(excess, 0) ** 2 - variance)
+    trust = prior / (prior + variance)
+    return max(1 + trust * excess, 0.0), (trust * variance) ** 0.5

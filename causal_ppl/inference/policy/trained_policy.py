@@ -2,21 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-import torch
-
 from causal_ppl.frames.log import KnownPropensities, Log
 from causal_ppl.inference.estimation.learner import Models
-from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.policy.action_values import ActionSet
-from causal_ppl.inference.policy.allocation import PRICE_LADDER, Allocator, Limits
+from causal_ppl.inference.policy.allocation import Allocator, Limits
 from causal_ppl.inference.policy.constant_actions import ConstantActions
 from causal_ppl.inference.policy.decision_rule import DecisionRule
 from causal_ppl.inference.policy.plans import Plan
-from causal_ppl.inference.policy.training import Experience
-
-TRAINING_CELLS = 4_000_000
-TRAINING_ROWS = 100_000
 
 
 @dataclass(frozen=True)
@@ -43,24 +35,3 @@ class TrainedPolicy:
 def acting_view(log: Log, columns: tuple[int, ...] | None) -> Log:
     x = log.x if columns is None else log.x[:, list(columns)]
     return replace(log.with_public_levels(), x=x, propensity=None, known=KnownPropensities())
-
-
-def training_rows(log: Log, action_set: ActionSet, rng: np.random.Generator) -> Log:
-    return log[log.shuffle(rng)[: min(TRAINING_CELLS // action_set.actions, TRAINING_ROWS)]]
-
-
-def experience_of(
-    decision: DecisionRule,
-    action_set: ActionSet,
-    models: Models,
-    rows: Log,
-    columns: tuple[int, ...] | None,
-) -> Experience:
-    gradient = decision.usual_gradient
-    directions = torch.stack(
-        [gradient + price * gradient.clamp(max=0) for price in (0.0, *PRICE_LADDER)]
-    )
-    action_values = decision.value_model.action_values(
-        acting_view(rows, columns), action_set, directions
-    )
-    return Experience.of(decision, action_values, action_set, Nuisance.of(rows, models))

@@ -1,4 +1,4 @@
-"""Training the policy's factors by SVI on the doubly robust, or inverse-propensity, objective."""
+"""Training the policy's factors by SVI, on the doubly robust or the weighted objective."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,224 +9,133 @@ import pyro.distributions as dist
 import torch
 from pyro.infer import Trace_ELBO
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from causal_ppl.inference.estimation.nuisance import Nuisance
-from causal_ppl.inference.estimation.scores import doubly_robust
-from causal_ppl.inference.fitting.gradient_descent import (
-    adam,
-    clearly_positive,
-    descend,
-    first_values,
-)
-from causal_ppl.inference.policy.action_values import ActionSet, ActionValues
+from causal_ppl.inference.fitting.gradient_descent import adam, descend, schedule
+from causal_ppl.inference.policy.action_values import ActionSet
 from causal_ppl.inference.policy.decision_rule import DecisionRule
-from causal_ppl.models.policy import Choice
+from causal_ppl.inference.policy.experience import Experience
+from causal_ppl.models.policy import EXCLUDED, TEMPERATURE, Choice, softened
 from causal_ppl.runtime import own_pyro
 
-BATCH_CELLS = 40_000
-IMITATION_STEPS, STEPS, CHECK_EVERY, PATIENCE = 60, 300, 20, 2
-RATE = 0.05
-SOFTNESS = 0.3  # of the targets that the factors first imitate, in typical gains
-VALIDATION_SHARE = 0.25
+BATCH, BATCH_CELLS = 512, 100_000
+LASSO = 0.15  # on each covariate's weights, in sizes of a gradient that is all noise
+SURVEYED_ROWS = 4_000
 
 Reward = Callable[[Tensor, Tensor], Tensor]
+# From a batch, its actions' log probabilities and the size of its scores: each row's reward for
+# the actions, and its score and that score's size, for the odds of treating to forecast.
+Terms = Callable[[Experience, Tensor, float], tuple[Tensor, Tensor, float]]
+
+
+def soft_value(batch: Experience, log_probs: Tensor, noise: float) -> tuple[Tensor, Tensor, float]:
+    """The objective itself, with a bonus for entropy."""
+    probs = log_probs.exp()
+    value, entropy = batch.values(probs), -(probs * log_probs).sum((1, 2))
+    return (value + TEMPERATURE * entropy) / noise, value, noise
+
+
+def imitation(batch: Experience, log_probs: Tensor, noise: float) -> tuple[Tensor, Tensor, float]:
+    """The log likelihood of the actions that the outcome models favour."""
+    target = softened(batch.gain, batch.gain.masked_fill(~batch.allowed, EXCLUDED))[1].exp()
+    fit = (target * batch.allowed * log_probs).sum((1, 2))
+    return fit, (log_probs.exp() * batch.gain).sum((1, 2)), 1.0
+
+
+def likelihood(batch: Experience, log_probs: Tensor, noise: float) -> tuple[Tensor, Tensor, float]:
+    """The log likelihood of the logged actions that did well, weighted by how well."""
+    weight = batch.residual.clamp(min=0) * batch.inverse * batch.at_logged(batch.allowed)
+    fit = weight / weight.square().mean().sqrt().clamp(min=1e-30) * batch.at_logged(log_probs)
+    return fit, batch.values(log_probs.exp()), noise
 
 
 @dataclass(frozen=True)
-class Experience:
-    """Training rows: their action values, and the logged corrections to those."""
+class Stage:
+    """What to climb, how fast, for how many passes, and over how many actions in all at most."""
 
-    action_values: ActionValues
-    logged: Tensor  # (rows, options, doses): 1 / probability at the logged action, else 0
-    chance: Tensor  # (rows, options, doses): the logging policy's probabilities
-    control: Tensor  # 1 / probability on baseline rows, else 0
-    residual: Tensor  # (rows, effects)
-    weight: Tensor
+    terms: Terms
+    rate: float
+    epochs: int
+    cells: float
 
-    @classmethod
-    def of(
-        cls,
-        decision: DecisionRule,
-        action_values: ActionValues,
-        action_set: ActionSet,
-        nuisance: Nuisance,
-    ) -> Experience:
-        log, value_model = nuisance.log, decision.value_model
-        full, acting = nuisance.models[0].logging, value_model.models.logging
-        inverse = 1 / nuisance.probability(log.option)[1]
-        option = action_values.option.expand(len(log), -1)
-        hit = (option == log.option[:, None])[..., None]
-        chance = (
-            acting.treated(action_values.subjects)[:, None]
-            * acting.options(action_values.subjects).gather(1, option - 1)
-        )[..., None]
-        control = inverse * ~log.treated
-        if full.doses is not None:
-            place = full.doses.bin_of(log.dose)
-            inverse = inverse / full.dose_probability(log, log.dose)[1].where(log.treated, 1.0)
-            hit = hit & (place[:, None] == torch.arange(len(action_set.doses)).to(place))[:, None]
-            chance = chance * acting.bins(
-                acting.columns(action_values.subjects)[:, None], log.options[action_values.option]
-            )
-            if value_model.control_dose is not None:
-                control = inverse * (
-                    place == full.doses.bin_of(log.dose.new_tensor([value_model.control_dose]))
-                )
-        residual = nuisance.residual
-        if not decision.reads_gains:
-            action_values, residual = _without_outcome_model(
-                action_values, log.y, log.treated, inverse, control
-            )
-        padded = torch.nn.functional.pad(residual, (0, decision.goal.size - residual.shape[1]))
-        parts = (
-            hit * inverse[:, None, None],
-            chance,
-            control,
-            padded,
-            log.weight / log.weight.mean(),
-        )
-        return cls(action_values, *(part.float() for part in parts))
-
-    def __getitem__(self, rows: Tensor) -> Experience:
-        parts = (self.logged, self.chance, self.control, self.residual, self.weight)
-        return Experience(self.action_values[rows], *(part[rows] for part in parts))
-
-    def values(
-        self, decision: DecisionRule, gradient: Tensor, treat: Tensor, action: Tensor, shrink: bool
-    ) -> Tensor:
-        """Each row's score of a stochastic plan, in typical gains."""
-        ratio, mass = (action * self.logged).sum((1, 2)), torch.ones_like(treat)
-        if shrink:
-            # Shrinking the control's residual alike lets errors in the baseline cancel.
-            ratio = _shrunk(ratio)
-            mass = (self.chance * _shrunk(action / self.chance.clamp(min=1e-6))).sum((1, 2))
-        residual = (self.residual * (decision.relative(gradient) / decision.units).to(action)).sum(
-            1
-        )
-        expected = (action * decision.gains(self.action_values, gradient)).sum((1, 2))
-        possible = self.action_values.allowed.flatten(1).any(1)
-        score = doubly_robust(expected, (ratio - mass * self.control, residual))
-        return self.weight * possible * treat * score
+    def steps(self, rows: Experience, batch: int) -> int:
+        wanted = min(self.epochs * len(rows), self.cells / rows.actions) / batch
+        return int(np.clip(wanted, 60, 1_500))
 
 
-def _shrunk(weight: Tensor) -> Tensor:
-    return 16 * weight / (weight**2 + 16)
+# By whether outcome models help: a stage that is easy to optimise, and then the objective.
+STAGES = {
+    True: (Stage(imitation, 0.01, 10, 1e7), Stage(soft_value, 0.004, 6, 1e7)),
+    False: (Stage(likelihood, 0.01, 20, 1e7), Stage(soft_value, 0.004, 6, 6e7)),
+}
 
 
-def _without_outcome_model(
-    action_values: ActionValues, y: Tensor, treated: Tensor, inverse: Tensor, control: Tensor
-) -> tuple[ActionValues, Tensor]:
-    """Each arm's weighted mean in place of the outcome model: self-normalised weighting."""
-    acted = (inverse * treated) @ y / (inverse * treated).sum()
-    baseline = control @ y / control.sum() if not treated.all() else acted
-    effects = action_values.effects.clone()
-    effects[: y.shape[1]] = (acted - baseline).to(effects)[:, None, None, None]
-    return replace(action_values, effects=effects), y - acted.where(treated[:, None], baseline)
+@dataclass(frozen=True)
+class Trainer:
+    action_set: ActionSet
+    doubly_robust: bool
 
+    def train(
+        self, decision: DecisionRule, rows: Experience, rng: np.random.Generator
+    ) -> DecisionRule:
+        """Go on from the rule's own weights."""
+        for stage in STAGES[self.doubly_robust]:
+            decision = self._climb(decision, rows, stage, rng)
+        return decision
 
-def _gradients(decision: DecisionRule, rows: int, rng: np.random.Generator) -> Tensor:
-    """A net gradient per row: half unpriced, the rest with a price on one quantity."""
-    gradient = decision.relative(decision.usual_gradient)
-    spendable = np.flatnonzero(gradient.numpy() <= 0)
-    prices = np.zeros((rows, len(gradient)))
-    drawn = rng.exponential(0.5, rows) * (rng.random(rows) < 0.5)
-    if len(spendable):
-        prices[np.arange(rows), rng.choice(spendable, rows)] = drawn
-    return (gradient - torch.from_numpy(prices)) / decision.units
-
-
-def objective_of(
-    decision: DecisionRule, batch: Experience, gradient: Tensor, rows: float
-) -> Reward:
-    """The policy's Pyro factor: effective rows times a unit-free objective."""
-
-    def reward(whom: Tensor, log_probs: Tensor) -> Tensor:
-        treat = torch.ones_like(whom) if decision.value_model.treats_everyone else whom.sigmoid()
-        return rows * batch.values(decision, gradient, treat, log_probs.exp(), shrink=True).mean()
-
-    return reward
-
-
-def _imitation_of(gain: Tensor, allowed: Tensor, rows: float) -> Reward:
-    target = (gain / SOFTNESS).masked_fill(~allowed, -1e9).flatten(1).softmax(1).view_as(
-        gain
-    ) * allowed
-    treat = ((target * gain).sum((1, 2)) / SOFTNESS).sigmoid()
-
-    def reward(whom: Tensor, log_probs: Tensor) -> Tensor:
-        whom_fit = -torch.nn.functional.binary_cross_entropy_with_logits(whom, treat)
-        return rows * (whom_fit + (target * log_probs).sum((1, 2)).mean())
-
-    return reward
-
-
-def train_policy(
-    decision: DecisionRule,
-    experience: Experience,
-    action_set: ActionSet,
-    restarts: int,
-    rng: np.random.Generator,
-    bar: tqdm | None,
-) -> DecisionRule:
-    """Choose among restarts, and the gains alone, on the first rows; the order must be random."""
-    count = len(experience.weight)
-    held = max(1, int(VALIDATION_SHARE * count))
-    check, check_gradient = experience[torch.arange(held)], _gradients(decision, held, rng)
-    size = int(np.clip(BATCH_CELLS // experience.logged[0].numel(), 96, 256))
-    elbo = Trace_ELBO(max_plate_nesting=0)
-
-    def held_out(candidate: DecisionRule) -> Tensor:
-        with torch.no_grad():
-            whom, action = candidate.logits(check.action_values, action_set, check_gradient)
-            chosen = (
-                torch.zeros_like(action)
-                .flatten(1)
-                .scatter_(1, action.flatten(1).argmax(1, True), 1.0)
-                .view_as(action)
-            )
-            treat = ((chosen * whom).sum((1, 2)) > 0) | candidate.value_model.treats_everyone
-            return check.values(
-                candidate, check_gradient, treat.float(), chosen, shrink=not candidate.reads_gains
-            )
-
-    def run() -> tuple[Tensor, DecisionRule]:
-        params = first_values(decision.policy.priors(), experience.weight, rng)
-        optimiser, results = adam(params, RATE), []
+    def _climb(
+        self, decision: DecisionRule, rows: Experience, stage: Stage, rng: np.random.Generator
+    ) -> DecisionRule:
+        params = {key: v.detach().clone().requires_grad_() for key, v in decision.params.items()}
+        size, noise = min(BATCH, BATCH_CELLS // rows.actions, len(rows)), self.noise(decision, rows)
+        optimiser, elbo = adam(params, stage.rate), Trace_ELBO(max_plate_nesting=0)
 
         def guide(choice: Choice, reward: Reward) -> None:
             for key, value in params.items():
-                pyro.sample(f"policy_{key}", dist.Delta(value, event_dim=value.dim()))
+                pyro.sample(f"policy_{key}", dist.Delta(value, 0.0, value.dim(), False))
 
-        for step in range(1 - IMITATION_STEPS * decision.reads_gains, STEPS + 1):
-            batch, gradient = (
-                experience[torch.from_numpy(rng.integers(held, count, size))],
-                _gradients(decision, size, rng),
-            )
-            choice = decision.choice(batch.action_values, action_set, gradient)
-            reward = objective_of(decision, batch, gradient, count - held)
-            if step <= 0:
-                reward = _imitation_of(choice.gain, choice.allowed, count - held)
-                choice = choice._replace(gain=torch.zeros_like(choice.gain))
+        for _ in schedule(optimiser, stage.steps(rows, size)):
+            batch = rows[torch.from_numpy(rng.integers(len(rows), size=size))]
+            choice = batch.choice(decision, self.action_set)
+            reward = reward_of(decision, batch, len(rows), noise, stage.terms)
             with own_pyro(), torch.enable_grad():
                 loss = elbo.differentiable_loss(decision.policy, guide, choice, reward)
-                descend(optimiser, loss / count)
-            if step >= 0 and step % CHECK_EVERY == 0:
-                trained = replace(
-                    decision, params={key: value.detach().clone() for key, value in params.items()}
-                )
-                results.append((held_out(trained), trained))
-                best = int(np.argmax([float(values.mean()) for values, _ in results]))
-                if len(results) - 1 - best >= PATIENCE + 2 * (not decision.reads_gains):
-                    break
-        if bar is not None:
-            bar.update()
-        return results[best]
+                descend(optimiser, loss / len(rows))
+        return replace(decision, params={key: value.detach() for key, value in params.items()})
 
-    values, trained = run()
-    plain = held_out(replace(trained, learned=False)) if decision.reads_gains else None
-    # Restarts are for choosing among corrections, so they wait for a sign that any is needed.
-    if plain is None or clearly_positive(values - plain, 1.0):
-        runs = [(values, trained), *(run() for _ in range(restarts - 1))]
-        values, trained = max(runs, key=lambda result: float(result[0].mean()))
-    return replace(trained, learned=plain is None or clearly_positive(values - plain, 2.5))
+    def _softened(self, decision: DecisionRule, rows: Experience) -> tuple[Tensor, Tensor]:
+        choice = rows.choice(decision, self.action_set)
+        return decision.policy.probabilities(decision.params, choice)
+
+    def noise(self, decision: DecisionRule, rows: Experience) -> float:
+        """The size of the rows' scores, which sets the objective's strength against the priors."""
+        few = rows[:SURVEYED_ROWS]
+        values = few.weight * few.values(self._softened(decision, few)[1].exp())
+        return max(float(values.square().mean().sqrt()), 1e-3)
+
+    def value(self, decision: DecisionRule, unseen: Experience) -> float:
+        """The factors' own total score, with unshrunk weights."""
+        total = 0.0
+        for part in unseen.parts():
+            whom, log_probs = self._softened(decision, part)
+            treat = (whom > 0) | decision.value_model.treats_everyone
+            total += float(part.weight @ (treat * part.values(log_probs.exp())))
+        return total
+
+
+def reward_of(
+    decision: DecisionRule, batch: Experience, rows: int, noise: float, terms: Terms = soft_value
+) -> Reward:
+    """The policy's Pyro factor, for a batch that stands for this many rows.
+
+    The odds of treating are fitted to the score by least squares. That peaks where the value with
+    a bonus for entropy does, but does not saturate. Its noise would blur a choice among many
+    actions, so it counts for less beside one.
+    """
+    emphasis = 0.0 if decision.value_model.treats_everyone else batch.actions**-0.5
+
+    def reward(whom: Tensor, log_probs: Tensor) -> Tensor:
+        actions, score, size = terms(batch, log_probs, noise)
+        forecast = whom * (score.detach() - TEMPERATURE * whom / 2) / size
+        return rows * (batch.weight * (actions + emphasis * forecast)).mean()
+
+    return reward

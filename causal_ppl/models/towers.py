@@ -1,0 +1,61 @@
+"""The two-tower network: subjects on one side, candidates and doses on the other."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from causal_ppl.frames.log import Inputs
+from causal_ppl.models.primitive import Primitive
+from causal_ppl.models.priors import Params, Prior
+
+RANK, ACTION_UNITS = 32, 32
+DOSE_KNOTS = (-1.5, -0.9, -0.3, 0.3, 0.9, 1.5)  # in standard deviations
+
+
+def layer(inputs: int, units: int, gain: float = 1.0) -> Prior:
+    """The weights of a dense layer, with its biases first."""
+    return Prior((1 + inputs, units), jitter=gain * (1 + inputs) ** -0.5)
+
+
+def dense(signal: Tensor, weight: Tensor) -> Tensor:
+    """A stack of weights gives a stack of results."""
+    return signal @ weight[..., 1:, :] + weight[..., :1, :]
+
+
+class TwoTowers(Primitive):
+    """b(x) + T · ⟨φ(x), ψ(candidate, dose)⟩, so subjects cross actions in one matrix product.
+
+    Args:
+        subject: How many of the leading columns of `inputs.x` it reads.
+        action: How many columns describe an action.
+        units: The width of the subject tower's two hidden layers.
+    """
+
+    def __init__(self, *, subject: int, action: int, units: int) -> None:
+        super().__init__(subject=subject, action=action, units=units)
+
+    def priors(self) -> dict[str, Prior]:
+        subject, action, units = (self.settings[key] for key in ("subject", "action", "units"))
+        described = action + len(DOSE_KNOTS)
+        return {
+            "input": layer(subject, units),
+            "hidden": layer(units, units),
+            "output": layer(units, 1 + RANK, 0.3),
+            "action": layer(described, ACTION_UNITS, 2.0),
+            "action_output": layer(described + ACTION_UNITS, RANK, 0.5),
+        }
+
+    def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
+        x, action = inputs.x[..., : self.settings["subject"]], inputs.action
+        own = dense(
+            silu(dense(silu(dense(x, params["input"])), params["hidden"])), params["output"]
+        )
+        steps = torch.tanh(2 * (action[..., 1:2] - action.new_tensor(DOSE_KNOTS))) / 2
+        described = torch.cat([action, steps], -1)
+        hidden = torch.cat([described, silu(dense(described, params["action"]))], -1)
+        other = dense(hidden, params["action_output"]) * action[..., :1]
+        return own[..., 0] + torch.einsum("...r,...r->...", own[..., 1:], other)
+
+    @property
+    def reads_action(self) -> bool:
+        return True
