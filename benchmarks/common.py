@@ -2,6 +2,8 @@
 
 import argparse
 import warnings
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,19 @@ def nester(task: Task, **settings: Any) -> cp.NESTER:
 def ctpm(roles: dict, log: pd.DataFrame, candidates: Any = None, **settings: Any) -> cp.CTPM:
     settings = {"maximize": PROFIT, "progress": False} | roles | settings
     return cp.CTPM(**settings).fit(log, candidates=candidates)
+
+
+def with_rule(policy: cp.CTPM, **changes: Any) -> cp.CTPM:
+    """A fitted policy with parts of its decision rule replaced."""
+    other, fitted = copy(policy), policy._fit.fitted
+    own = replace(fitted.policy, decision=replace(fitted.policy.decision, **changes))
+    other._fit = replace(policy._fit, fitted=replace(fitted, policy=own))
+    return other
+
+
+def halves(policy: cp.CTPM) -> dict[str, cp.CTPM]:
+    weights = {"models alone": 1.0, "factors alone": 0.0}
+    return {name: with_rule(policy, model_weight=weight) for name, weight in weights.items()}
 
 
 def score_nester(task: Any, model: cp.NESTER) -> Scores:

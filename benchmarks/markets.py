@@ -2,8 +2,10 @@
 
 import pandas as pd
 
+from causal_ppl import datasets
+
 from . import peers
-from .common import arguments, ctpm, show
+from .common import arguments, ctpm, halves, show
 from .rankers import RANKERS
 from .tasks import SEEDS, MarketTask, geometric_mean, markets
 
@@ -13,20 +15,30 @@ def regret() -> None:
     rows = []
     for task in markets():
         policy = ctpm(task.roles, task.train, task.candidates)
-        plans = [policy.recommend(task.test, budget=b) for b in (None, {"cost": task.budget})]
-        rows.append({"name": task.name, **task.score(*plans)})
-        print(task.name, task.repeat, f"regret {rows[-1]['regret']:.3g}", flush=True)
-    each = pd.DataFrame(rows).set_index("name")
-    ours = each.groupby("name", sort=False).mean()
-    theirs = peers.results("markets").groupby("name").mean(numeric_only=True)
-    for column, oracle in (("regret", "oracle"), ("budget_regret", "budget_oracle")):
-        table = pd.DataFrame(
-            {"oracle": ours[oracle], "ctpm": ours[column], "lightgbm": theirs[column]}
-        )
+        for method, own in {"ctpm": policy, **halves(policy)}.items():
+            plans = [own.recommend(task.test, budget=b) for b in (None, {"cost": task.budget})]
+            row = {"name": task.name, "repeat": task.repeat, "method": method} | task.score(*plans)
+            rows.append(row | {"model_weight": policy.model_weight_})
+        print(task.name, task.repeat, f"regret {rows[-3]['regret']:.3g}", flush=True)
+    each = pd.concat([pd.DataFrame(rows), peers.results("markets")])
+    for column in ("regret", "budget_regret"):
+        table = each.pivot_table(column, "name", "method", sort=False)
         table["ratio"] = table.ctpm / table.lightgbm
         show(column, table)
-        print(f"geometric mean of the ratios: {geometric_mean(table.ratio):.3f}")
-    show("true spend over the budget", each.spend_ratio.groupby("name").agg(["min", "max"]))
+        for is_dense, ratios in table.ratio.groupby(table.index.isin(datasets.DENSE_MARKETS)):
+            print(f"{'dense' if is_dense else 'other'} markets: {geometric_mean(ratios):.3f}")
+    ours = each[each.method == "ctpm"].groupby("name", sort=False)
+    show("ranges", ours[["spend_ratio", "model_weight"]].agg(["min", "max"]))
+
+
+def weighting() -> None:
+    """The share of the oracle's value under `estimator="ipw"`, on markets of up to 20 offers."""
+    for task in markets(seeds=SEEDS[:1]):
+        if task.candidates is None or len(task.candidates) <= 20:
+            policy = ctpm(task.roles, task.train, task.candidates, estimator="ipw")
+            print(
+                task.name, f"{_share_of_oracle(task, policy.recommend(task.test)):.2f}", flush=True
+            )
 
 
 def _share_of_oracle(task: MarketTask, plan: pd.DataFrame) -> float:
@@ -48,9 +60,6 @@ def baselines() -> None:
             "no match": policy.recommend(task.test, **offer),
             "no dose": policy.recommend(task.test, **dose),
             "neither": policy.recommend(task.test, **offer, **dose),
-            "ipw": ctpm(task.roles, task.train, task.candidates, estimator="ipw").recommend(
-                task.test
-            ),
         }
         log, covariates = task.train, task.roles["covariates"]
         arrays = log[covariates], log.treated, log.revenue - log.cost, task.test[covariates]
@@ -65,6 +74,6 @@ def baselines() -> None:
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (regret, baselines)}
+    tables = {table.__name__: table for table in (regret, weighting, baselines)}
     for table in arguments(__doc__, tables).tables:
         tables[table]()

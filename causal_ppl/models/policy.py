@@ -113,7 +113,7 @@ class DoseLikelihood(PolicyFactor):
 
     def priors(self) -> dict[str, Prior]:
         width = self.settings["features"]
-        return {"peak": Prior((width + 1, EMBEDDING + 1)), "sharpness": Prior(scale=2.0)}
+        return {"peak": Prior((width + 1, EMBEDDING + 1)), "sharpness": Prior(scale=2.0, start=1.5)}
 
     def log_weight(self, params: Params, embedding: Tensor, choice: Choice) -> Tensor:
         rule = choice.candidate @ params["peak"][1:] / 4 + params["peak"][0]

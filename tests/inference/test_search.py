@@ -3,17 +3,21 @@
 from itertools import combinations
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from fixtures.engine import likelihood_of, make_log
 from scipy import stats
 
+import causal_ppl as cp
+from causal_ppl.inference.ensemble import searches
 from causal_ppl.inference.ensemble.searches import Recipe, prepare
 from causal_ppl.inference.search import expansion
 from causal_ppl.inference.search.astar import Scored, search
 from causal_ppl.inference.search.rule_prior import RulePrior, cost_of
 from causal_ppl.inference.search.rule_sampler import RuleSampler
 from causal_ppl.inference.search.rule_search import rule_weights
+from causal_ppl.models.families import Family
 from causal_ppl.models.rules import ABOVE, IF_TREATED, Factor
 
 
@@ -92,3 +96,28 @@ def test_outliers_cannot_buy_rules():
         return rng.normal(size=len(t)) + 60 * (np.arange(len(t)) % 300 == 0)
 
     assert opening(outcome) == {}
+
+
+def test_a_rule_on_a_long_tailed_column_is_not_taken_for_an_outlier():
+    """Its rows are far from the fit only because the rule is missing."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.lognormal(size=1_500), "t": rng.integers(2, size=1_500)})
+    table["y"] = 8 * (table.x > 7) * table.t + rng.normal(size=len(table))
+    model = cp.NESTER(treatment="t", outcome="y", covariates=["x"], progress=False).fit(table)
+    assert model.effect(table[table.x > 8]).estimate.min() > 6
+
+
+@pytest.mark.parametrize("cached_rows", [200_000, 2_500])
+def test_rules_too_faint_for_the_sample_are_found_on_all_rows(monkeypatch, cached_rows):
+    monkeypatch.setattr(searches, "SECOND_ROWS", 300)
+    monkeypatch.setattr("causal_ppl.models.likelihood.CACHED_ROWS", cached_rows)
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(10_000, 3)), columns=[*"abc"])
+    table["t"] = rng.integers(2, size=len(table))
+    table["y"] = table.a + 0.3 * (table.b.abs() < 0.7) + rng.normal(size=len(table))
+    model = cp.NESTER(treatment="t", outcome="y", covariates=[*"abc"], program=cp.models.Affine())
+    log = model.fit(table[:50]).encode(table)
+    y = log.y[:, 0]
+    with torch.no_grad():
+        fit = searches.affine_and_rules(log, y, Family.of(y), rng)
+    assert {factor.column for rule in fit.program.rules for factor in rule} == {1}

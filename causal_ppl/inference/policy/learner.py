@@ -11,7 +11,6 @@ from causal_ppl.frames.log import Log
 from causal_ppl.inference.estimation.cross_fitting import stack
 from causal_ppl.inference.estimation.learner import Learner, Models
 from causal_ppl.inference.estimation.nuisance import Nuisance
-from causal_ppl.inference.fitting.gradient_descent import first_values
 from causal_ppl.inference.policy.action_values import (
     FEW_ACTIONS,
     SHORTLIST,
@@ -137,8 +136,7 @@ class PolicyLearner:
         count = max(1, int(VALIDATION_SHARE * len(rows)))
         unseen, seen, runs = rows[order[:count]], rows[order[count:]], []
         for _ in range(self.restarts):
-            start = first_values(decision.policy.priors(), seen.weight, rng)
-            trained = trainer.train(replace(decision, params=start), seen, rng)
+            trained = trainer.train(decision, seen, rng)
             runs.append(
                 replace(trained, model_weight=self._model_weight(trained, action_set, unseen))
             )
@@ -215,8 +213,10 @@ class PolicyLearner:
         """A decision rule that knows the scale of each quantity, and the best single actions."""
         goal, few = self.goal, subjects[:SUBJECTS]
         constants, units = survey_constants(value_model, few, action_set, goal)
-        spreads = torch.cat([few.y.std(0).cpu(), units.new_ones(len(units) - few.y.shape[1])])
-        units = torch.maximum(units, 1e-4 * spreads)
+        # An outcome's typical effect is at least the smallest that these rows could have shown.
+        least = torch.full_like(units, 1e-4)
+        least[: few.y.shape[1]] = few.y.std(0).cpu() / len(subjects) ** 0.5
+        units = torch.maximum(units, least)
         sparsity, chain = LASSO * len(subjects) ** 0.5, self._chain(action_set)
         policy, flat = (
             Policy(subjects.x.shape[1], chain, HIDDEN, sparsity),

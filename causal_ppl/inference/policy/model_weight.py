@@ -8,8 +8,11 @@ from causal_ppl.inference.policy.decision_rule import DecisionRule
 from causal_ppl.inference.policy.experience import Experience
 from causal_ppl.models.policy import softened
 
-# The mean of an exponential prior on the factors' weight. They learn from noisier scores.
-FACTOR_SHARE = 0.15
+# The mean of an exponential prior on the factors' weight: they learn from noisier scores. With a
+# small chance the models miss most of the effect, and the slope may then be of any size.
+FACTOR_SHARE, FAR_OFF = 0.15, 0.05
+MOST = 0.99  # a model weight of zero is the weighting estimator's
+QUANTILES = (torch.arange(1_000, dtype=torch.float64) + 0.5) / 1_000
 
 
 def model_weight(decision: DecisionRule, action_set: ActionSet, unseen: Experience) -> float:
@@ -21,9 +24,11 @@ def model_weight(decision: DecisionRule, action_set: ActionSet, unseen: Experien
     parts = [_moments(decision, action_set, part) for part in unseen.parts()]
     moments = torch.cat(parts, 1).double().cpu()
     (covariance, variance), noise = moments.sum(1), moments[0].square().sum()
-    shares = torch.linspace(0, 1, 201, dtype=torch.float64)
-    misfit = (covariance - shares * variance) ** 2 / (2 * noise + 1e-30)
-    return 1 - float((-misfit - shares / FACTOR_SHARE).softmax(0) @ shares)
+    error = noise.sqrt() / variance.clamp(min=1e-30)
+    usual, far = -FACTOR_SHARE * (-QUANTILES).log1p(), (1 + 6 * error) * QUANTILES
+    slopes, prior = torch.stack([usual, far]), usual.new_tensor([[1 - FAR_OFF], [FAR_OFF]])
+    misfit = (covariance - slopes * variance) ** 2 / (2 * noise + 1e-30)
+    return 1 - float((prior.log() - misfit).flatten().softmax(0) @ slopes.clamp(max=MOST).flatten())
 
 
 def _moments(decision: DecisionRule, action_set: ActionSet, rows: Experience) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from pyro.infer import Trace_ELBO
 from torch import Tensor
 
-from causal_ppl.inference.fitting.gradient_descent import adam, descend, schedule
+from causal_ppl.inference.fitting.gradient_descent import adam, descend, first_values, schedule
 from causal_ppl.inference.policy.action_values import ActionSet
 from causal_ppl.inference.policy.decision_rule import DecisionRule
 from causal_ppl.inference.policy.experience import Experience
@@ -77,8 +77,11 @@ class Trainer:
     def train(
         self, decision: DecisionRule, rows: Experience, rng: np.random.Generator
     ) -> DecisionRule:
-        """Go on from the rule's own weights."""
-        for stage in STAGES[self.doubly_robust]:
+        """From random weights, or on from the rule's own, which imitation would only set back."""
+        stages = STAGES[self.doubly_robust][self.doubly_robust and bool(decision.params) :]
+        params = decision.params or first_values(decision.policy.priors(), rows.weight, rng)
+        decision = replace(decision, params=params)
+        for stage in stages:
             decision = self._climb(decision, rows, stage, rng)
         return decision
 
