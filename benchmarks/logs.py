@@ -10,7 +10,7 @@ from scipy.special import softmax
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 import causal_ppl as cp
 
@@ -30,7 +30,8 @@ def _logged(x: pd.DataFrame, label: pd.Series) -> tuple[pd.DataFrame, int]:
     rng = np.random.default_rng(SEEDS[0])
     table = x.assign(label=label.astype(str)).iloc[rng.permutation(len(x))]
     few, table = table[:PILOT_ROWS], table[PILOT_ROWS:]
-    pilot = make_pipeline(StandardScaler(), LogisticRegression(C=0.01)).fit(few[[*x]], few.label)
+    weaken = FunctionTransformer(lambda columns: columns / 10)
+    pilot = make_pipeline(StandardScaler(), weaken, LogisticRegression()).fit(few[[*x]], few.label)
     p = softmax(pilot.decision_function(table[[*x]]), axis=1)
     p = (1 - EXPLORE) * p + EXPLORE / p.shape[1]
     drawn = (p.cumsum(1)[:, :-1] < rng.random((len(p), 1))).sum(1)

@@ -191,9 +191,7 @@ class Policy(PriorModule):
     ) -> tuple[Tensor, Tensor]:
         """Each action's utility for deciding whom to treat, and for choosing among actions."""
         parts = self.log_weights(params, embedding, choice, users=True)
-        whom, action = (
-            utilities + p / GAIN_WEIGHT if p.any() or p.requires_grad else utilities for p in parts
-        )
+        whom, action = (utilities + p / GAIN_WEIGHT if p.dim() else utilities for p in parts)
         return whom, action.masked_fill(~choice.allowed, EXCLUDED)
 
     def probabilities(self, params: Params, choice: Choice) -> tuple[Tensor, Tensor]:

@@ -98,13 +98,17 @@ def test_outliers_cannot_buy_rules():
     assert opening(outcome) == {}
 
 
-def test_a_rule_on_a_long_tailed_column_is_not_taken_for_an_outlier():
-    """Its rows are far from the fit only because the rule is missing."""
-    rng = np.random.default_rng(0)
-    table = pd.DataFrame({"x": rng.lognormal(size=1_500), "t": rng.integers(2, size=1_500)})
-    table["y"] = 8 * (table.x > 7) * table.t + rng.normal(size=len(table))
-    model = cp.NESTER(treatment="t", outcome="y", covariates=["x"], progress=False).fit(table)
-    assert model.effect(table[table.x > 8]).estimate.min() > 6
+def test_rules_on_long_tailed_columns_are_not_taken_for_outliers():
+    """Their rows are far from the fit only because the rules are missing."""
+
+    def outcome(x, t, rng):
+        x[:, :2] = np.exp(x[:, :2])
+        return 3 * x[:, 0] * x[:, 1] + x[:, 0] ** 2 + rng.normal(size=len(t))
+
+    likelihood = likelihood_of(make_log(outcome, n=1_500))
+    root = expansion.opening(prepare(likelihood, Recipe(), (), np.random.default_rng(0)))
+    (fit,) = expansion.Tree((), likelihood).best_fits([root])
+    assert fit.noise.scale.max() * likelihood.family.scale < 1.2
 
 
 @pytest.mark.parametrize("cached_rows", [200_000, 2_500])

@@ -16,6 +16,7 @@ from causal_ppl.inference.ensemble.searches import FIRST_ROWS, Recipe, prepare
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit
 from causal_ppl.inference.fitting.tower_training import MEMBERS, train_towers, untrained_towers
+from causal_ppl.inference.search.column_selection import NETWORK_COLUMNS
 from causal_ppl.inference.search.expansion import opening
 from causal_ppl.models.families import Amount, Family
 from causal_ppl.models.likelihood import Likelihood
@@ -23,7 +24,8 @@ from causal_ppl.models.program import Program
 from causal_ppl.models.zeros import Zeros
 
 FOLDS = MEMBERS
-TOWER_ROWS = 3_000  # below this, programs have all the capacity that pays
+# With fewer rows, programs have all the capacity that pays, if their networks read every column.
+TOWER_ROWS, FEWEST_ROWS = 3_000, 500
 EPOCHS, FURTHER_EPOCHS = 15, 10
 LEAST_SHARE = 0.1  # networks with less weight are not worth their time in every later call
 JUDGED_ROWS, OTHER_ACTIONS = 30_000, 3
@@ -92,7 +94,8 @@ class OutcomeLearner:
             for k in range(FOLDS)
         ]
         rows = [(own != k).nonzero()[:, 0] for k in range(FOLDS)]
-        if len(likelihood) < TOWER_ROWS or not log.x.shape[1] or not all(map(len, rows)):
+        least = FEWEST_ROWS if log.x.shape[1] > NETWORK_COLUMNS else TOWER_ROWS
+        if len(likelihood) < least or not log.x.shape[1] or not all(map(len, rows)):
             return mixture, parts
         program, start = untrained_towers(likelihood, rng)
         members = train_towers(
