@@ -56,7 +56,8 @@ class CTPM(Estimator):
         cluster: A column of groups whose rows are not independent; by default, `subject`.
         estimator: `"doubly_robust"` or `"ipw"`.
         factors: `causal_ppl.models.PolicyFactor`s of your own, added to the chain.
-        restarts: How many times to train the policy; held-out rows choose among them.
+        restarts: How many times to train the policy's factors, where they have much of the say;
+            held-out rows choose among them.
         outcome_model: A scikit-learn model of the outcome, given the covariates and the action.
             Doubly robust estimates blend it with ours, by their losses on unseen rows.
         propensity_model: A scikit-learn classifier of who is treated, blended in the same way.

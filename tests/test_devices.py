@@ -1,5 +1,7 @@
 """No call mixes devices. A pretend GPU shows that without a real one."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from fixtures.pretend_gpu import pretend_gpu
@@ -7,7 +9,8 @@ from fixtures.tables import OFFERS, answers, ctpm, make_catalogue, make_log, nes
 from pandas.testing import assert_frame_equal
 
 import causal_ppl as cp
-from causal_ppl.inference.fitting import nuts
+from causal_ppl.inference.fitting import nuts, tower_training
+from causal_ppl.inference.policy import outcome_models
 
 pytestmark = pytest.mark.filterwarnings("ignore::causal_ppl.CausalWarning")
 
@@ -37,17 +40,17 @@ def ask_everything(model, folder):
     return found
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda **how: nester(program=None, cluster="shop", **how).fit(LOG),
-        lambda **how: nester(
-            program=None, treatment="spend", covariates=["age", "region"], **how
-        ).fit(LOG),
-        lambda **how: ctpm(**OFFERS, **how).fit(LOG, candidates=make_catalogue()),
-    ],
-    ids=["arms", "dose", "policy"],
-)
+MODELS = {
+    "arms": lambda **how: nester(program=None, cluster="shop", **how).fit(LOG),
+    "dose": lambda **how: nester(
+        program=None, treatment="spend", covariates=["age", "region"], **how
+    ).fit(LOG),
+    "policy": lambda **how: ctpm(**OFFERS, **how).fit(LOG, candidates=make_catalogue()),
+}
+on_a_real_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
 def test_every_call_runs_on_another_device_and_gives_the_same(make, tmp_path):
     expected = ask_everything(make(), tmp_path)
     with pretend_gpu():
@@ -75,3 +78,26 @@ def test_the_random_state_seeds_the_gpus_generator(monkeypatch):
             nester(inference="nuts", device="cuda", random_state=state).fit(LOG)
         seeds.append(generator.manual_seed.call_args_list)
     assert seeds[0] == seeds[1] != seeds[2]
+
+
+@on_a_real_gpu
+@pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
+def test_a_model_from_a_real_gpu_answers_alike_on_the_cpu(make, tmp_path):
+    model = make(device="cuda")
+    ask_everything(model, tmp_path)
+    loaded = cp.load(tmp_path / "model")
+    assert_frame_equal(answers(loaded, NEW), answers(model, NEW), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=on_a_real_gpu)])
+@pytest.mark.parametrize("estimator", ["doubly_robust", "ipw"])
+def test_networks_costs_and_budgets_run_on_another_device(is_real, estimator, monkeypatch):
+    monkeypatch.setattr(outcome_models, "TOWER_ROWS", 0)
+    monkeypatch.setattr(outcome_models, "LEAST_SHARE", 0)
+    monkeypatch.setattr(tower_training, "STEPS", (5, 5))
+    market = cp.datasets.make_market("simple", 400)
+    with nullcontext() if is_real else pretend_gpu():
+        profit = cp.Effect("revenue") - cp.Effect("cost")
+        policy = cp.CTPM(**market.roles, maximize=profit, estimator=estimator, device="cuda")
+        plan = policy.fit(market.log).recommend(market.log, budget={"cost": 20, "revenue": 500})
+    assert 10 < policy.spend(plan).predicted["cost"] <= 20.001

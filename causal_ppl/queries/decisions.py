@@ -163,6 +163,8 @@ def spend(analysis: PolicyAnalysis, plan: pd.DataFrame, *, prob: float = 0.95) -
     is for the expected total; what is paid also varies by chance. Rows count alike.
     """
     decision = decision_of(analysis)
+    if decision.value_model.treats_everyone:
+        raise ValueError("`spend` needs an untreated baseline. `evaluate` has the change in costs.")
     needed = ["treat", *(f"effect_{name}" for name in decision.goal.quantities)]
     if not isinstance(plan, pd.DataFrame) or not set(needed) <= set(plan.columns):
         raise ValueError(f"`plan` must be a frame from `recommend`, with the columns {needed}.")

@@ -74,7 +74,8 @@ def spend(decision: DecisionRule, plan: pd.DataFrame) -> Estimates:
         if weights @ decision.usual_gradient <= 0:
             total = float(plan[f"effect_{name}"][plan["treat"]].sum())
             ratio, sd = decision.calibration[int(weights.argmax())].at(total / max(len(plan), 1))
-            rows[name] = total, total * ratio, abs(total) * sd
+            # Only spends were held against the rows, so a modelled saving has no interval.
+            rows[name] = total, total * ratio, np.inf if total < 0 < sd else abs(total) * sd
     predicted, estimate, spread = np.reshape([*rows.values()], (-1, 3)).T
     index = pd.Index([*rows], name="quantity", tupleize_cols=False)
     return Estimates(index, estimate, spread, extra={"predicted": predicted})

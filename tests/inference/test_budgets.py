@@ -48,7 +48,9 @@ def test_a_saving_that_is_real_pays_for_other_rows():
     log["t"] = rng.integers(2, size=len(log))
     log["cost"] = 5 + log.t * np.sign(log.a) + 0.3 * rng.normal(size=len(log))
     policy = learn(log.assign(y=log.t + 0.3 * rng.normal(size=len(log))), outcomes=["cost"])
-    assert policy.recommend(NEW, budget={"cost": 0}).treat.mean() > 0.85
+    plan = policy.recommend(NEW, budget={"cost": 0})
+    assert plan.treat.mean() > 0.85
+    assert policy.spend(plan[plan.effect_cost < 0]).sd["cost"] == np.inf
 
 
 @pytest.fixture(scope="module")

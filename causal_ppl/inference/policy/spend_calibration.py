@@ -49,8 +49,8 @@ def _curve(policy: TrainedPolicy, evaluator: Evaluator, outcome: int) -> SpendCu
         predicted = float(mean_of(allocator.spend(plan)[:, 0], subjects.weight))
         if predicted > 0 and predicted not in points:
             points[predicted] = _ratio(plan, predicted, evaluator, subjects, outcome)
-    if not points:
-        return curve
+    if not points:  # nothing was spent, so nothing is known
+        return replace(curve, sd=(1.0,))
     ratio, sd = zip(*(points[predicted] for predicted in sorted(points)), strict=True)
     return SpendCurve(tuple(sorted(points)), ratio, sd, curve.floor)
 
