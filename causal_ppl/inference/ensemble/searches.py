@@ -18,7 +18,7 @@ from causal_ppl.inference.fitting.gauss_newton import (
     Start,
 )
 from causal_ppl.inference.search.astar import MARGIN
-from causal_ppl.inference.search.expansion import Hole, Node, Tree, opening
+from causal_ppl.inference.search.expansion import MAX_ROUNDS, Hole, Node, Tree, opening
 from causal_ppl.inference.search.level_fitting import with_levels, with_needed_levels
 from causal_ppl.inference.search.level_screening import Term
 from causal_ppl.inference.search.outliers import winsorised
@@ -36,8 +36,8 @@ from causal_ppl.models.rules import IF_CONTROL, IF_TREATED, Rule
 from causal_ppl.runtime import draw_seed
 
 # Every base model is tried on a first sample, the best few on a second, and the winner's rules are
-# searched on all rows.
-FIRST_ROWS, SECOND_ROWS = 10_000, 64_000
+# searched on all rows for a few rounds more.
+FIRST_ROWS, SECOND_ROWS, LAST_ROUNDS = 10_000, 64_000, 3
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,8 @@ def on_all_rows(
     rows, rules = winsorised(everything, found[0]) or everything, scorer.rules
     proposer = replace(rules.proposer, screen=Screen(rows, [*rules.screen.knots]))
     scorer = replace(scorer, rules=replace(rules, likelihood=rows, proposer=proposer))
-    root = Node(scorer.train(found[0].program, found[0].start, LAST_STEPS), scorer)
+    fit = scorer.train(found[0].program, found[0].start, LAST_STEPS)
+    root = Node(fit, scorer, rounds=MAX_ROUNDS - LAST_ROUNDS)
     return Tree((), everything, bar).best_fits([root]), scorer
 
 

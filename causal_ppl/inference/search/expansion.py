@@ -59,7 +59,8 @@ class Tree:
     trained: dict[tuple, Fit] = field(default_factory=dict)
 
     def roots(self, nodes: Iterable[Node]) -> list[Scored[Node]]:
-        return [child for node in nodes for child in self._reached(node.fit, node.scorer, np.inf)]
+        reached = (self._reached(node.fit, node.scorer, np.inf, node.rounds) for node in nodes)
+        return [child for children in reached for child in children]
 
     def best_fits(self, roots: list[Node]) -> list[Fit]:
         """The best program that the search meets for each base model, best first."""
@@ -102,7 +103,7 @@ class Tree:
         fit = node.scorer.with_more_rules(node.fit, node.rounds)
         gain = node.fit.score - fit.score
         # Gains fall from round to round, but unevenly, since each round proposes other rules.
-        hope = max(gain, node.hope / 4 if node.rounds else 0.0)
+        hope = max(gain, node.hope / 4 if np.isfinite(node.hope) else 0.0)
         return self._reached(fit if gain > 0 else node.fit, node.scorer, hope, node.rounds + 1)
 
     def _fill_structure(self, node: Node) -> Iterator[Scored[Node]]:
