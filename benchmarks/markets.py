@@ -10,17 +10,17 @@ from .rankers import RANKERS
 from .tasks import SEEDS, MarketTask, geometric_mean, markets
 
 
-def regret() -> None:
+def regret(seeds: tuple[int, ...]) -> None:
     """Regret per subject with no limit and under the budget, beside LightGBM's."""
     rows = []
-    for task in markets():
+    for task in markets(seeds=seeds):
         policy = ctpm(task.roles, task.train, task.candidates)
         for method, own in {"ctpm": policy, **halves(policy)}.items():
             plans = [own.recommend(task.test, budget=b) for b in (None, {"cost": task.budget})]
             row = {"name": task.name, "repeat": task.repeat, "method": method} | task.score(*plans)
             rows.append(row | {"model_weight": policy.model_weight_})
         print(task.name, task.repeat, f"regret {rows[-3]['regret']:.3g}", flush=True)
-    each = pd.concat([pd.DataFrame(rows), peers.results("markets")])
+    each = pd.concat([pd.DataFrame(rows), peers.results("markets").query("repeat in @seeds")])
     for column in ("regret", "budget_regret"):
         table = each.pivot_table(column, "name", "method", sort=False)
         table["ratio"] = table.ctpm / table.lightgbm
@@ -31,9 +31,9 @@ def regret() -> None:
     show("ranges", ours[["spend_ratio", "model_weight"]].agg(["min", "max"]))
 
 
-def weighting() -> None:
+def weighting(seeds: tuple[int, ...]) -> None:
     """The share of the oracle's value under `estimator="ipw"`, on markets of up to 20 offers."""
-    for task in markets(seeds=SEEDS[:1]):
+    for task in markets(seeds=seeds):
         if task.candidates is None or len(task.candidates) <= 20:
             policy = ctpm(task.roles, task.train, task.candidates, estimator="ipw")
             print(
@@ -46,10 +46,10 @@ def _share_of_oracle(task: MarketTask, plan: pd.DataFrame) -> float:
     return 1 - scores["regret"] / scores["oracle"]
 
 
-def baselines() -> None:
+def baselines(seeds: tuple[int, ...]) -> None:
     """The share of the oracle's value: the paper's baselines, and CTPM with parts taken away."""
     results, kept = {}, peers.results("markets").set_index(["name", "repeat"])
-    for task in markets(("smooth", "segments", "peaked"), SEEDS[:1]):
+    for task in markets(("smooth", "segments", "peaked"), seeds):
         policy = ctpm(task.roles, task.train, task.candidates)
         # One candidate and one dose for all: those that the policy gives most often in training.
         usual = policy.recommend(task.train.head(5000)).query("treat")
@@ -67,13 +67,16 @@ def baselines() -> None:
         for name, ranker in RANKERS.items():
             treat = ranker(*(array.to_numpy() for array in arrays)) > 0
             plans[name] = plans["neither"].assign(treat=treat, **action)
-        results[task.name] = {name: _share_of_oracle(task, plan) for name, plan in plans.items()}
+        results[task.name, task.repeat] = {
+            name: _share_of_oracle(task, plan) for name, plan in plans.items()
+        }
         peer = kept.loc[task.name, task.repeat]
-        results[task.name]["lightgbm"] = 1 - peer.regret / peer.oracle
+        results[task.name, task.repeat]["lightgbm"] = 1 - peer.regret / peer.oracle
     show(baselines.__doc__ or "", pd.DataFrame(results))
 
 
 if __name__ == "__main__":
     tables = {table.__name__: table for table in (regret, weighting, baselines)}
-    for table in arguments(__doc__, tables).tables:
-        tables[table]()
+    asked = arguments(__doc__, tables, seeds=1)  # the peer's results are kept for two
+    for table in asked.tables:
+        tables[table](SEEDS[: asked.seeds])

@@ -86,14 +86,15 @@ def test_a_model_from_a_real_gpu_answers_alike_on_the_cpu(make, tmp_path):
     model = make(device="cuda")
     ask_everything(model, tmp_path)
     loaded = cp.load(tmp_path / "model")
-    assert_frame_equal(answers(loaded, NEW), answers(model, NEW), rtol=1e-3, atol=1e-3)
+    ask = answers if isinstance(model, cp.CTPM) else cp.NESTER.predict
+    assert_frame_equal(ask(loaded, NEW), ask(model, NEW), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=on_a_real_gpu)])
 @pytest.mark.parametrize("estimator", ["doubly_robust", "ipw"])
 def test_networks_costs_and_budgets_run_on_another_device(is_real, estimator, monkeypatch):
     monkeypatch.setattr(outcome_models, "TOWER_ROWS", 0)
-    monkeypatch.setattr(outcome_models, "LEAST_SHARE", 0)
+    monkeypatch.setattr(outcome_models.OutcomeLearner, "_share", lambda *_: 0.5)
     monkeypatch.setattr(tower_training, "STEPS", (5, 5))
     market = cp.datasets.make_market("simple", 400)
     with nullcontext() if is_real else pretend_gpu():

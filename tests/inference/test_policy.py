@@ -84,6 +84,8 @@ def test_two_towers_find_a_surface_that_the_program_cannot(blind_models, tmp_pat
     each = {name: policy.recommend(NEW, candidates=[name]).effect_y for name in ("red", "green")}
     truth = 2.0 * (best_offer(NEW) == "red") - 2.0 * (best_offer(NEW) == "green")
     assert np.corrcoef(each["red"] - each["green"], truth)[0, 1] > 0.85
+    mixture = policy._fit.fitted.models.outcomes[0]
+    assert mixture.moments(policy.encode()[:5])[1].isfinite().all()
     policy.save(tmp_path / "policy.cppl")
     loaded = cp.load(tmp_path / "policy.cppl")
     pd.testing.assert_frame_equal(loaded.recommend(NEW), policy.recommend(NEW))

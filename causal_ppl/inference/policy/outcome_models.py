@@ -28,6 +28,7 @@ FOLDS = MEMBERS
 TOWER_ROWS, FEWEST_ROWS = 3_000, 500
 EPOCHS, FURTHER_EPOCHS = 15, 10
 LEAST_SHARE = 0.1  # networks with less weight are not worth their time in every later call
+MOST_SHARE = 0.98  # the programs' posterior gives the intervals, so they always stay
 JUDGED_ROWS, OTHER_ACTIONS = 30_000, 3
 
 
@@ -137,7 +138,7 @@ class OutcomeLearner:
             residual = log.y[:, self.column] - ours.predict(log)
             tables.append(torch.stack([gaps[0], gaps[1:].mean(0), residual]) * log.weight.sqrt())
         table = torch.cat(tables, 1).cpu().numpy()
-        return float(np.linalg.lstsq(table[:2].T, table[2])[0][0].clip(0, 1))
+        return float(np.linalg.lstsq(table[:2].T, table[2])[0][0].clip(0, MOST_SHARE))
 
 
 def _beside(mixture: Mixture, program: Program, members: Tensor, share: float) -> Mixture:
