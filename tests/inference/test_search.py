@@ -1,5 +1,6 @@
 """A* against enumeration, and the rule search against exact marginal likelihood."""
 
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -10,7 +11,7 @@ from fixtures.engine import likelihood_of, make_log
 from scipy import stats
 
 import causal_ppl as cp
-from causal_ppl.inference.ensemble import searches
+from causal_ppl.inference.ensemble import learning, searches
 from causal_ppl.inference.ensemble.searches import Recipe, prepare
 from causal_ppl.inference.search import expansion
 from causal_ppl.inference.search.astar import Scored, search
@@ -125,3 +126,16 @@ def test_rules_too_faint_for_the_sample_are_found_on_all_rows(monkeypatch, cache
     with torch.no_grad():
         fit = searches.affine_and_rules(log, y, Family.of(y), rng)
     assert {factor.column for rule in fit.program.rules for factor in rule} == {1}
+
+
+def test_a_program_from_all_rows_is_pruned_on_the_sample_and_keeps_its_effect(monkeypatch):
+    monkeypatch.setattr(learning, "SECOND_ROWS", 400)
+    log = make_log(
+        lambda x, t, rng: x[:, 0] + 2 * t * (x[:, 1] > 0) + rng.normal(size=len(t)), 3_000
+    )
+    y, rng = log.y[:, 0], np.random.default_rng(0)
+    with torch.no_grad():
+        mixture = learning.synthesise(log, y, Family.of(y), Recipe(), rng, is_main=True)
+    alone = replace(mixture, fits=(mixture.best,), weights=(1.0,))
+    effect = alone.predict(log.given(1)) - alone.predict(log.given(0))
+    assert (effect - 2 * (log.x[:, 1] > 0)).abs().mean() < 0.15

@@ -85,14 +85,18 @@ def synthesise(
         if sample is not scorer.rules.likelihood:
             scorer = with_tables_of(prepare(sample, recipe, parents, rng), found[0])
             found = search(scorer)
-    sample = scorer.rules.likelihood
+    on_sample = scorer.rules
     found, scorer = on_all_rows(found, scorer, everything, bar)
     mixture = average(found, scorer, everything, rng, MOST_BASE_MODELS if is_main else 1)
     if is_main:
-        best = pruned(found[0], scorer.rules, rng) if recipe.grammar.has("terms") else found[0]
+        best = found[0]
+        if scorer.rules is not on_sample:  # pruning retrains often, and the sample serves for it
+            best = fit_program(best.program, on_sample.likelihood, rng, best.start, BRIEF_STEPS)
+            best = on_sample.scored(best)
+        best = pruned(best, on_sample, rng) if recipe.grammar.has("terms") else best
         best = fit_program(best.program, everything, rng, best.start, LAST_STEPS)
         mixture = replace(mixture, best=scorer.rules.scored(best))
-    return finished(mixture, sample)
+    return finished(mixture, on_sample.likelihood)
 
 
 def _fixed(
