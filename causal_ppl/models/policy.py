@@ -190,8 +190,10 @@ class Policy(PriorModule):
         self, params: Params, embedding: Tensor, choice: Choice, utilities: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Each action's utility for deciding whom to treat, and for choosing among actions."""
-        parts = self.log_weights(params, embedding, choice, users=True)
-        whom, action = (utilities + p / GAIN_WEIGHT if p.dim() else utilities for p in parts)
+        whom = action = utilities
+        if any(factor.key.startswith("user.") for factor in self.factors):
+            parts = self.log_weights(params, embedding, choice, users=True)
+            whom, action = (utilities + part / GAIN_WEIGHT for part in parts)
         return whom, action.masked_fill(~choice.allowed, EXCLUDED)
 
     def probabilities(self, params: Params, choice: Choice) -> tuple[Tensor, Tensor]:

@@ -44,6 +44,8 @@ def _curve(policy: TrainedPolicy, evaluator: Evaluator, outcome: int) -> SpendCu
     trials, gradient = allocator.trials(allocator.sample(subjects, 0.2)), decision.usual_gradient
     least, most = trials.spend(-own[0]), trials.spend(gradient)
     nets = [trials.nets(gradient, [least + rung * (most - least)])[0] for rung in LADDER]
+    if most <= 0:  # only other limits could lead a plan to spend this, so try one that does
+        nets = [own[0]]
     points = {}
     for plan in allocator.plans_at(subjects, [*nets, gradient]):
         predicted = float(mean_of(allocator.spend(plan)[:, 0], subjects.weight))
