@@ -8,7 +8,7 @@ import torch
 
 from causal_ppl.inference.fitting import node_jacobians
 from causal_ppl.inference.fitting.jacobians import jacobian
-from causal_ppl.models import Inputs, Kernel, Match, Program, Subset
+from causal_ppl.models import Affine, Exp, Inputs, Kernel, Match, Program, Subset
 from causal_ppl.models.primitive import Positions
 
 from .common import show
@@ -24,7 +24,8 @@ def milliseconds(program: Program) -> float:
 if __name__ == "__main__":
     pairs = Positions((*range(20), *range(-3, -9, -1)))
     times = {}
-    for node in (Subset(columns=range(20)), Kernel(columns=range(6)), Match(columns=pairs)):
+    leaves = Subset(columns=range(20)), Kernel(columns=range(6)), Match(columns=pairs)
+    for node in (*leaves, Exp(Affine(columns=range(20)))):
         by_hand = milliseconds(Program(node))
         with mock.patch.dict(node_jacobians._BY_HAND, clear=True):
             times[type(node).__name__] = {

@@ -36,13 +36,20 @@ class Inputs(NamedTuple):
         A vector of weights gives shape (...), and a (columns, units) matrix gives (units, ...).
         """
         own, acted = [c for c in columns if c >= 0], [-1 - c for c in columns if c < 0]
+        if not acted:
+            return contracted(weight, _take(self.x, own).movedim(-1, 0))
         sides = ((self.x, own, weight[: len(own)]), (self.action, acted, weight[len(own) :]))
         sums = [
-            torch.tensordot(part, _take(table, taken).movedim(-1, 0), ([0], [0]))
+            contracted(part, _take(table, taken).movedim(-1, 0))
             for table, taken, part in sides
-            if taken or (table is self.x and not acted)
+            if taken
         ]
         return sums[0] if len(sums) == 1 else sums[0] + sums[1]
+
+
+def contracted(weight: Tensor, table: Tensor) -> Tensor:
+    """The sum over the first dimension of both. On few rows `tensordot` is mostly overhead."""
+    return weight.t() @ table if table.dim() == 2 else torch.tensordot(weight, table, ([0], [0]))
 
 
 def _take(table: Tensor, columns: list[int]) -> Tensor:

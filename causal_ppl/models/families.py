@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import numpy as np
 import pyro.distributions as dist
 import torch
 from torch import Tensor
@@ -128,14 +129,15 @@ class Family:
         if squares is None:
             return noise
         squares = squares / spread**2
-        rows, sums = (torch.bincount(arm, w, len(noise.scale)) for w in (weight, weight * squares))
+        terms = weight, weight * squares
+        rows, sums = (torch.bincount(arm, w, len(noise.scale)).cpu().numpy() for w in terms)
         # Shared parameters use rows in proportion; an arm's own parameters do not.
         taken = used * (rows / rows.sum() + (rows > 0) / (rows > 0).sum()) / 2
-        free = torch.maximum(rows - taken, 0.1 * rows)
+        free = np.maximum(rows - taken, 0.1 * rows)
         # The heavier the tails, the less an arm's own variance can be trusted over the common one.
-        pooling = 4 * rows.sum() * (weight @ squares**2) / (sums.sum() ** 2 + 1e-30) + 1
+        pooling = 4 * rows.sum() * float(terms[1] @ squares) / (sums.sum() ** 2 + 1e-30) + 1
         variance = (sums + pooling * sums.sum() / free.sum()) / (free + pooling)
-        return replace(noise, scale=variance.sqrt().clamp(min=NOISE_FLOOR))
+        return replace(noise, scale=value.new_tensor(np.sqrt(variance).clip(NOISE_FLOOR)))
 
 
 class Student(Family):

@@ -95,7 +95,8 @@ class Likelihood:
         return 1.0 if spread is None else torch.cat([spread(part) for _, part in self.batches(128)])
 
     def scale(self, noise: Noise) -> Tensor:
-        return noise.scale[self.arm] * self.spread
+        scale = noise.scale.take(self.arm)
+        return scale if self.family.spread is None else scale * self.spread
 
     def first_noise(self) -> Noise:
         arms = len(self.log.options)
@@ -151,7 +152,10 @@ class Likelihood:
         return self.log.weight * self.distribution(value, noise).log_prob(self.y)
 
     def log_prob(self, value: Tensor, noise: Noise) -> Tensor:
-        return self.rows(value, noise).sum() + self.cluster_log_probs(value, noise).sum()
+        total = self.rows(value, noise).sum()
+        if self.log.cluster is None:
+            return total
+        return total + self.cluster_log_probs(value, noise).sum()
 
     def fit_noise(self, value: Tensor, noise: Noise, used: float) -> Noise:
         if self.log.cluster is not None:

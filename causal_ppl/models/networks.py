@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from causal_ppl.frames.features import DOSE
-from causal_ppl.frames.log import Inputs
+from causal_ppl.frames.log import Inputs, contracted
 from causal_ppl.models.primitive import Leaf, Linear, Primitive
 from causal_ppl.models.priors import Params, Prior
 
@@ -42,23 +42,24 @@ class Subset(Leaf):
         }
         return {name: prior for name, prior in priors.items() if prior.shape[0]}
 
-    def steepness(self, like: Tensor) -> Tensor:
+    def steepened(self, by_column: Tensor) -> Tensor:
         """A response often turns within the dose's range, which takes steeper units."""
-        return like.new_tensor([3.0 if column == DOSE else 1.0 for column in self.columns])
+        if DOSE not in self.columns:
+            return by_column
+        return by_column * by_column.new_tensor([[3.0 if c == DOSE else 1.0] for c in self.columns])
 
     def layer(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         """The hidden units, which come first, since that layout is several times faster."""
         across = (-1, *[1] * (inputs.x.dim() - 1))
         signal = params["bias"].reshape(across)
         if self.columns:
-            weight = params["input"] * self.steepness(params["input"])[:, None]
-            signal = signal + inputs.project(self.columns, weight)
+            signal = signal + inputs.project(self.columns, self.steepened(params["input"]))
         for position, operand in enumerate(operands):
             signal = torch.addcmul(signal, params["operand"][position].reshape(across), operand)
         return _tanh(signal)
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
-        return torch.tensordot(params["output"], self.layer(params, inputs, *operands), 1)
+        return contracted(params["output"], self.layer(params, inputs, *operands))
 
 
 class Transform(Subset):

@@ -118,13 +118,17 @@ class Exp(Readable):
     def priors(self) -> dict[str, Prior]:
         return {"rate": Prior(scale=1.5, start=0.1)}
 
+    @property
+    def ceiling(self) -> float:
+        return self.settings.get("ceiling", self.LARGEST_EXPONENT)
+
     def rate(self, params: Params) -> Tensor:
         """Kept away from zero, since it divides."""
         return torch.where(params["rate"].abs() < 1e-3, 1e-3, params["rate"])
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
-        rate, ceiling = self.rate(params), self.settings.get("ceiling", self.LARGEST_EXPONENT)
-        return torch.expm1((rate * operands[0]).clamp(max=ceiling)) / rate
+        rate = self.rate(params)
+        return torch.expm1((rate * operands[0]).clamp(max=self.ceiling)) / rate
 
     def parts(self, view: View, scale: float) -> Sum:
         rate = float(self.rate(view.values[self]))

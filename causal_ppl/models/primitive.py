@@ -13,7 +13,7 @@ from pyro.nn import PyroModule
 from torch import Tensor
 
 from causal_ppl.frames.features import Names, quoted
-from causal_ppl.frames.log import Inputs
+from causal_ppl.frames.log import Inputs, contracted
 from causal_ppl.models.expressions import Sum, number
 from causal_ppl.models.priors import Params, Prior, under_priors, weights
 
@@ -51,14 +51,16 @@ class Primitive(PyroModule):
     registry: ClassVar[dict[str, type[Primitive]]] = {}
     key: ClassVar[str]
     cost: ClassVar[float] = 1.0  # minus the log prior of using it, in nats
+    operands: tuple[Primitive, ...]
+    settings: dict[str, Any]
 
     def __init_subclass__(cls) -> None:
         register(cls, Primitive.registry)
 
     def __init__(self, *operands: Primitive, **settings: Any) -> None:
         super().__init__()
-        self.operands = operands
-        self.settings = settings
+        # The search builds thousands, and a module's own way to set attributes is slow.
+        vars(self).update(operands=operands, settings=settings)
 
     def priors(self) -> dict[str, Prior]:
         return {}
@@ -159,7 +161,7 @@ class Linear(Primitive):
         raise NotImplementedError
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
-        return torch.tensordot(params["weight"], self.features(inputs), 1)
+        return contracted(params["weight"], self.features(inputs))
 
 
 class Site(NamedTuple):
@@ -209,6 +211,10 @@ class Graph:
             seen[kind] += 1
         return tuple(sites)
 
+    @cached_property
+    def spans(self) -> dict[tuple[Primitive, str], slice]:
+        return {(site.node, site.key): site.span for site in self.sites}
+
     @property
     def size(self) -> int:
         return self.sites[-1].span.stop if self.sites else 0
@@ -217,7 +223,9 @@ class Graph:
         """Views of a flat vector by node; leading dimensions are kept."""
         values: dict[Primitive, dict[str, Tensor]] = {}
         for site in self.sites:
-            block = flat[..., site.span].reshape((*flat.shape[:-1], *site.prior.shape))
+            block = flat[..., site.span]
+            if len(site.prior.shape) != 1:
+                block = block.reshape((*flat.shape[:-1], *site.prior.shape))
             values.setdefault(site.node, {})[site.key] = block
         return values
 
@@ -234,8 +242,10 @@ class Graph:
         return results
 
     def compute(self, values: Values, inputs: Inputs) -> Tensor:
-        rows = np.broadcast_shapes(inputs.x.shape[:-1], inputs.action.shape[:-1])
-        return self.outputs(values, inputs)[self.root].expand(rows)
+        value, rows = self.outputs(values, inputs)[self.root], inputs.x.shape[:-1]
+        if value.shape == rows == inputs.action.shape[:-1]:
+            return value
+        return value.expand(np.broadcast_shapes(rows, inputs.action.shape[:-1]))
 
     def penalties(self, values: Values, inputs: Inputs) -> Tensor | None:
         parts = [node.penalty(values.get(node, {}), inputs) for node in self.nodes]
@@ -243,10 +253,10 @@ class Graph:
         return torch.cat(present) if present else None
 
     def prior_precision(self) -> Tensor:
-        precision = torch.empty(self.size, dtype=torch.float64)
+        precision = np.empty(self.size)
         for site in self.sites:
             precision[site.span] = site.prior.scale**-2
-        return precision
+        return torch.from_numpy(precision)
 
     def sampled[T](
         self,

@@ -19,12 +19,11 @@ def addends(node: Primitive) -> Iterator[Primitive]:
         yield node
 
 
-def _linear_part(node: Primitive) -> tuple[Linear, bool] | None:
-    """The `Linear` node that this is, and whether the treatment gates it."""
+def _ungated(node: Primitive) -> tuple[Primitive, bool]:
+    """The node under any gate by the treatment, and whether there was one."""
     if isinstance(node, Multiply) and isinstance(node.operands[0], Treated):
-        inner = node.operands[1]
-        return (inner, True) if isinstance(inner, Linear) else None
-    return (node, False) if isinstance(node, Linear) else None
+        return node.operands[1], True
+    return node, False
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,12 +41,29 @@ class Program(Graph):
 
     @cached_property
     def linear_parts(self) -> list[tuple[Linear, bool]]:
-        return [part for node in self.addends if (part := _linear_part(node))]
+        parts = map(_ungated, self.addends)
+        return [(node, gated) for node, gated in parts if isinstance(node, Linear)]
 
     @cached_property
     def curved(self) -> Program:
         """The addends that are not linear in their parameters."""
-        return Program(Add(*(node for node in self.addends if not _linear_part(node))))
+        return Program(Add(*(n for n in self.addends if not isinstance(_ungated(n)[0], Linear))))
+
+    @cached_property
+    def fixed(self) -> Program:
+        """The addends that have no parameters."""
+        return Program(Add(*(node for node in self.curved.addends if not Graph(node).sites)))
+
+    @cached_property
+    def trained(self) -> Program:
+        """The other curved addends."""
+        return Program(Add(*(n for n in self.curved.addends if n not in self.fixed.addends)))
+
+    @cached_property
+    def leaves(self) -> list[tuple[Primitive, bool]] | None:
+        """The addends, each with whether it is gated, if none has operands."""
+        parts = [*map(_ungated, self.addends)]
+        return None if any(node.operands for node, _ in parts) else parts
 
     @property
     def is_linear(self) -> bool:

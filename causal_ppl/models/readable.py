@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from causal_ppl.frames.features import DOSE, TREATED
-from causal_ppl.frames.log import Inputs
+from causal_ppl.frames.log import Inputs, contracted
 from causal_ppl.models.expressions import Part, Sum, bracketed, number
 from causal_ppl.models.primitive import Leaf, Linear, Primitive, Readable, View
 from causal_ppl.models.priors import Params, Prior
@@ -134,7 +134,7 @@ class ShiftedCurve(Readable):
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         bumps = self.bumps(inputs.action[..., 1] - sum(operands))
-        return torch.tensordot(params["weight"], bumps, 1) * inputs.action[..., 0]
+        return contracted(params["weight"], bumps) * inputs.action[..., 0]
 
     @property
     def reads_action(self) -> bool:

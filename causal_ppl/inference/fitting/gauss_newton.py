@@ -13,6 +13,7 @@ from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.primitive import Primitive
 from causal_ppl.models.priors import Params
 from causal_ppl.models.program import Program
+from causal_ppl.runtime import CHUNK_CELLS
 
 # Degrees of freedom of the Student prior that lets single columns stand out.
 SPARSE_DF = 2.0
@@ -95,7 +96,7 @@ def fit_program(
     linear = program.is_linear
     absorbed = len(likelihood) * sum(t.settings["leverage"] for t in program.tables.values())
     damping = 0.0 if linear else 30.0 if fresh else 1.0
-    value = jacobians.values(program, mean, likelihood)
+    value = problem.values(mean)
     # With more rows, the gaps that decide between programs are wider too.
     tolerance = TOLERANCE * (1 if linear else 4) * np.clip(len(likelihood) / 1_000, 1, 5)
     best, stalled = np.inf, 0
@@ -116,7 +117,7 @@ def fit_program(
                 matrix.diagonal().add_(damping)
                 damped = torch.linalg.cholesky(matrix)
             trial = mean + torch.cholesky_solve(gradient[:, None], damped)[:, 0]
-            trial_value = jacobians.values(program, trial, likelihood)
+            trial_value = problem.values(trial)
             trial_loss = -float(likelihood.log_prob(trial_value, noise))
             if trial_loss + problem.restraint(trial, precision) <= energy + 1e-3:
                 mean, value, training_loss, damping = trial, trial_value, trial_loss, damping / 3
@@ -151,6 +152,21 @@ class _Problem:
         if len(likelihood) > 1.5 * enough and not program.is_linear:
             rows = likelihood.sample_order[:enough]
             self.sample = rows, likelihood.thinned(rows)
+        # With few rows, what no parameter changes is worked out once for all steps.
+        self.linear = None
+        if likelihood.is_cached and len(likelihood) * max(program.size, 128) <= CHUNK_CELLS:
+            self.linear = jacobians.linear_jacobian(program, likelihood.inputs)
+            self.fixed = program.fixed.compute({}, likelihood.inputs).double() + likelihood.offset
+
+    def values(self, flat: Tensor) -> Tensor:
+        program, likelihood = self.program, self.likelihood
+        if self.linear is None:
+            return jacobians.values(program, flat, likelihood)
+        flat = flat.to(self.linear)
+        value = flat @ self.linear
+        if not program.is_linear:
+            value = value + program.trained.compute(program.unpack(flat), likelihood.inputs)
+        return value + self.fixed
 
     def penalties(self, flat: Tensor) -> Tensor:
         inputs = self.likelihood.inputs
@@ -170,7 +186,10 @@ class _Problem:
     ) -> tuple[Tensor, Tensor, Tensor | float, Tensor | None]:
         """Gradient and curvature of the likelihood, then of the penalties."""
         program, likelihood = self.program, self.likelihood
-        if self.sample is None:
+        if self.sample is None and self.linear is not None:
+            block = slice(None), jacobians.jacobian(program, flat, likelihood.inputs, self.linear)
+            gradient, curvature = jacobians.normal_equations([block], likelihood, value, noise)
+        elif self.sample is None:
             gradient, curvature = jacobians.expansion(program, flat, likelihood, value, noise)
         else:
             rows, sample = self.sample
@@ -186,30 +205,29 @@ class _Problem:
 
 def _tuned(program: Program, mean: Tensor, precision: Tensor, resolved: Tensor) -> Tensor:
     """MacKay's fixed-point update of each tuned prior scale."""
-    tuned = precision.clone()
+    # In NumPy, whose calls on such short vectors take a tenth of the time.
+    tuned, *others = torch.stack([precision, mean**2, resolved]).cpu().numpy()
     for site in program.sites:
         if not site.prior.tuned:
             continue
         slices = site.prior.shape[0] if site.prior.sparse else 1
-        old, squares, counts = (
-            v[site.span].reshape(slices, -1) for v in (precision, mean**2, resolved)
-        )
-        squares, counts, shared = squares.sum(1), counts.sum(1), old.mean()
+        squares, counts = (v[site.span].reshape(slices, -1).sum(1) for v in others)
+        shared, count = tuned[site.span].mean(), counts.sum()
         local = (SPARSE_DF + counts) / (SPARSE_DF + shared * squares)
         local = local / local.mean()
         # One less than the resolved count is the mode under a flat prior on the scale, never zero.
-        wanted = (counts.sum() - LIFT).clamp(min=0.3 * counts.sum()) / (local @ squares + 1e-12)
+        wanted = max(count - LIFT, 0.3 * count) / (local @ squares + 1e-12)
         # Bounded moves keep a part that is still learning from being shrunk away.
-        shared = wanted.clamp(shared / 4, shared * 4).clamp(0.02, 1e5)
-        tuned[site.span] = (shared * local)[:, None].expand_as(old).flatten()
-    return tuned
+        shared = min(max(min(max(wanted, shared / 4), shared * 4), 0.02), 1e5)
+        tuned[site.span].reshape(slices, -1)[:] = shared * local[:, None]
+    return torch.from_numpy(tuned).to(precision)
 
 
 def sparsity_cost(program: Program, precision: Tensor) -> float:
     """Minus the log hyperprior of the columns' own scales."""
-    cost = 0.0
+    cost, flat = 0.0, precision.cpu().numpy()
     for site in program.sites:
         if site.prior.tuned and site.prior.sparse:
-            scales = precision[site.span].reshape(site.prior.shape[0], -1)[:, 0]
-            cost -= SPARSE_DF / 2 * float((scales / scales.mean()).log().sum())
+            scales = flat[site.span].reshape(site.prior.shape[0], -1)[:, 0]
+            cost -= SPARSE_DF / 2 * float(np.log(scales / scales.mean()).sum())
     return cost

@@ -1,6 +1,6 @@
 """A program's values, Jacobian, gradient and Gauss-Newton curvature over many rows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from causal_ppl.frames.log import Inputs
 from causal_ppl.inference.fitting.node_jacobians import node_jacobian
 from causal_ppl.models.families import Noise
 from causal_ppl.models.likelihood import Likelihood
+from causal_ppl.models.primitive import Primitive, Values
 from causal_ppl.models.program import Program
 
 
@@ -23,31 +24,48 @@ def values(program: Program, flat: Tensor, likelihood: Likelihood) -> Tensor:
     return torch.cat(parts).double() + likelihood.offset
 
 
-def jacobian(program: Program, flat: Tensor, inputs: Inputs) -> Tensor:
-    """Each row's derivative in each parameter, shaped (parameters, rows)."""
-    rows = len(inputs.x)
-    result = inputs.x.new_zeros(program.size, rows)
-    spans = {(site.node, site.key): site.span for site in program.sites}
+def linear_jacobian(program: Program, inputs: Inputs) -> Tensor:
+    """The part of `jacobian` that is the same for any parameters."""
+    result = inputs.x.new_zeros(program.size, len(inputs.x))
     for linear, gated in program.linear_parts:
         features = linear.features(inputs)
-        result[spans[linear, "weight"]].add_(features * inputs.action[:, 0] if gated else features)
-    curved, params = program.curved, program.unpack(flat.to(result))
-    if not curved.sites or not rows:
-        return result
+        block = result[program.spans[linear, "weight"]]
+        block.add_(features * inputs.action[:, 0] if gated else features)
+    return result
 
-    # Rows are independent, so one backward pass gives each row's derivative in each node's value.
-    taps = {site.node: result.new_zeros(rows, requires_grad=True) for site in curved.sites}
-    with torch.enable_grad():
-        outputs = curved.outputs(params, inputs, taps)
-        adjoints = torch.autograd.grad(
-            outputs[curved.root].sum(), [*taps.values()], materialize_grads=True
-        )
-    for node, adjoint in zip(taps, adjoints, strict=True):
-        given = [outputs[operand].detach().expand(rows) for operand in node.operands]
+
+def jacobian(
+    program: Program, flat: Tensor, inputs: Inputs, linear: Tensor | None = None
+) -> Tensor:
+    """Each row's derivative in each parameter, shaped (parameters, rows)."""
+    result = linear_jacobian(program, inputs) if linear is None else linear.clone()
+    if program.is_linear or not len(inputs.x):
+        return result
+    params = program.unpack(flat.to(result))
+    for node, adjoint, given in _adjoints(program.trained, params, inputs):
         for key, gradient in node_jacobian(node, params[node], inputs, given).items():
-            block = result[spans[node, key]]
+            block = result[program.spans[node, key]]
             block.addcmul_(gradient.reshape(block.shape), adjoint)
     return result
+
+
+def _adjoints(
+    program: Program, params: Values, inputs: Inputs
+) -> Iterator[tuple[Primitive, Tensor, list[Tensor]]]:
+    """Each node with parameters, each row's derivative in its value, and its operands' values."""
+    rows, like = len(inputs.x), inputs.x
+    if program.leaves is not None:
+        for node, gated in program.leaves:
+            yield node, inputs.action[:, 0] if gated else like.new_ones(()), []
+        return
+    # Rows are independent, so one backward pass serves them all.
+    taps = {site.node: like.new_zeros(rows, requires_grad=True) for site in program.sites}
+    with torch.enable_grad():
+        outputs = program.outputs(params, inputs, taps)
+        total = outputs[program.root].sum()
+        adjoints = torch.autograd.grad(total, [*taps.values()], materialize_grads=True)
+    for node, adjoint in zip(taps, adjoints, strict=True):
+        yield node, adjoint, [outputs[operand].detach().expand(rows) for operand in node.operands]
 
 
 def gradient(program: Program, flat: Tensor, likelihood: Likelihood, score: Tensor) -> Tensor:
@@ -101,6 +119,8 @@ def factorised(curvature: Tensor, precision: Tensor) -> Tensor:
 def _gram(block: Tensor) -> Tensor:
     """`block @ block.T`, skipping most of the half that symmetry gives."""
     size, step = len(block), 96
+    if size <= step:
+        return block @ block.T
     gram = block.new_empty(size, size)
     for start in range(0, size, step):
         strip = block[start : start + step] @ block[start:].T

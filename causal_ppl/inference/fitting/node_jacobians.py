@@ -8,6 +8,7 @@ from torch import Tensor
 
 from causal_ppl.frames.log import Inputs
 from causal_ppl.models.networks import Kernel, Match, Subset
+from causal_ppl.models.operators import Exp
 from causal_ppl.models.primitive import Linear, Primitive
 from causal_ppl.models.priors import Params
 
@@ -38,8 +39,8 @@ def _of_subset(node: Subset, params: Params, inputs: Inputs, operands: list[Tens
     adjoint = params["output"][:, None] * (1 - hidden**2)
     found = {"output": hidden, "bias": adjoint}
     if node.columns:
-        columns = inputs.columns(node.columns) * node.steepness(adjoint)
-        found["input"] = columns.T.contiguous()[:, None] * adjoint
+        columns = node.steepened(inputs.columns(node.columns).T)
+        found["input"] = columns.contiguous()[:, None] * adjoint
     if operands:
         found["operand"] = torch.stack(operands)[:, None] * adjoint
     return found
@@ -62,9 +63,17 @@ def _of_match(node: Match, params: Params, inputs: Inputs, operands: list[Tensor
     }
 
 
+def _of_exp(node: Exp, params: Params, inputs: Inputs, operands: list[Tensor]) -> Params:
+    rate = node.rate(params)
+    value, exponent = node.compute(params, inputs, *operands), rate * operands[0]
+    growth = operands[0] * (rate * value + 1) * (exponent <= node.ceiling)
+    return {"rate": (growth - value) * ((rate == params["rate"]) / rate)}
+
+
 # The search trains these most. `python -m benchmarks.derivatives` times them against autograd.
 _BY_HAND: dict[type, Callable[[Any, Params, Inputs, list[Tensor]], Params]] = {
     Subset: _of_subset,
     Kernel: _of_kernel,
     Match: _of_match,
+    Exp: _of_exp,
 }
