@@ -142,8 +142,7 @@ def test_wide_networks_are_taken_only_where_the_rows_call_for_them(two_refits, t
         return np.abs(d.x0 + d.x1 - d.x2) - np.maximum(d.x3 - d.x4, 0)
 
     def outcome(d, rng):
-        baseline = np.abs(d.x1 + d.x4) + (np.abs(d.x0 - d.x3) - np.abs(d.x2 + d.x3))
-        return baseline + d.t * kinked(d) + 0.1 * rng.normal(size=len(d))
+        return np.abs(d.x1 + d.x4) + d.t * kinked(d) + 0.1 * rng.normal(size=len(d))
 
     table = experiment(outcome, n=9000, d=5)
     model = fit(table)

@@ -31,7 +31,8 @@ def average(
     likely = sum(fit.score < found[0].score + MARGIN for fit in found[:MOST_BASE_MODELS])
     for fit in found[: max(likely, least)]:
         anchor, sets = fit, [fit.program.rules]
-        for _ in range(ROUNDS * scorer.grammar.has("terms")):
+        # With very many rows one set of rules has all the weight, and refits show the others.
+        for _ in range(ROUNDS * (scorer.grammar.has("terms") and search.likelihood.is_cached)):
             anchor, sampled = search.step(anchor, rng, greedy=False)
             sets += sampled
         if everything is not search.likelihood:  # that one is winsorised

@@ -20,6 +20,7 @@ LEAST_ROWS = 8_000  # below this, the narrow networks and rules have all the cap
 COLUMNS = 100  # the most that they read
 # Minibatches: enough for a trial, and for the full training in passes and at most.
 TRIAL_STEPS, EPOCHS, MAX_STEPS = 300, 12, 4_000
+UNFINISHED = 0.01  # of a trial's gain, which further training may yet add
 
 
 def widened(fit: Fit, scorer: Scorer, everything: Likelihood) -> Fit | None:
@@ -40,16 +41,25 @@ def widened(fit: Fit, scorer: Scorer, everything: Likelihood) -> Fit | None:
     rival = trials[0][1].height
     now = rival[: len(beside)]
     # A short trial falls short of the full training, so it need only come near to go on.
-    if not clearly_positive(beside - now, 2.0) and clearly_positive(now - instead, 2.0):
+    gained = (instead - trials[1][1].height[: len(now)]).mean()
+    adds = clearly_positive(beside - now, 2.0)
+    if not adds and clearly_positive(now - instead - UNFINISHED * gained, 2.0):
         return None
-    base, residuals, towers = trials[0 if clearly_positive(beside - instead, 2.0) else 1]
+    base, residuals, towers = trials[0 if adds and clearly_positive(beside - instead, 2.0) else 1]
     towers = residuals.train(towers, steps, rng)
-    # The rival has seen the held-out rows, which is worth a nat for each parameter that it uses.
-    used = fit.program.size - float(fit.precision @ fit.covariance.diagonal())
-    if float((residuals.checked(towers) - now).mean()) + used / len(sample) <= 0:
-        return None
     program, values = with_rules(
         base, rule_weights(base), base_model=base.program.base_model.plus(towers.node)
     )
     trained = replace(scorer, reference=fit).train(program, values, BRIEF_STEPS)
+    # Judged after that fit, which frees the slopes from what the networks now explain.
+    held = Likelihood(everything.log[: len(now)], everything.y[: len(now)], everything.family)
+    lead = float((Residuals.of(trained, held).height - now).mean())
+    # The last layer and the rival have seen these rows, which is worth a nat for each parameter.
+    if lead + (_used(fit) - _used(trained)) / len(sample) <= 0:
+        return None
     return replace(trained, cost=trained.cost + residuals.optimism(towers, rival) * len(sample))
+
+
+def _used(fit: Fit) -> float:
+    """The effective number of parameters."""
+    return fit.program.size - float(fit.precision @ fit.covariance.diagonal())
