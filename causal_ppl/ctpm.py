@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from causal_ppl import frozen
 from causal_ppl.base import Estimator, method
 from causal_ppl.frames import plans
 from causal_ppl.frames.fingerprints import Fingerprint
@@ -26,7 +27,7 @@ from causal_ppl.inference.policy.learner import PolicyLearner
 from causal_ppl.models.doses import DOSE_LIKELIHOODS
 from causal_ppl.models.objective import Goal, Objective
 from causal_ppl.models.policy import PolicyFactor
-from causal_ppl.queries import decisions, policy_checks
+from causal_ppl.queries import decisions, policy_checks, repricing, rules
 from causal_ppl.queries.analysis import Analysis, Split, Training
 from causal_ppl.runtime import default_modes, progress_bar, taking_notes
 
@@ -51,7 +52,8 @@ class CTPM(Estimator):
         policy_covariates: The only covariates that `recommend` reads; by default, all.
         propensity: The known P(not control), as a constant or a column, or a mapping by arm.
         dose_propensity: The logged dose's known probability or density, or `"uniform"`.
-        candidate_propensity: The logged candidate's known probability, or `"uniform"`.
+        candidate_propensity: The logged candidate's or arm's chance given treatment, or
+            `"uniform"`.
         weights: A column of sampling weights.
         cluster: A column of groups whose rows are not independent; by default, `subject`.
         estimator: `"doubly_robust"` or `"ipw"`.
@@ -84,6 +86,8 @@ class CTPM(Estimator):
     assignment_ = property(method(decisions.assignment))
 
     recommend = method(decisions.recommend)
+    freeze = method(frozen.freeze)
+    rules = method(rules.rules)
     spend = method(decisions.spend)
     evaluate = method(decisions.evaluate)
     curves = method(decisions.curves)
@@ -192,6 +196,20 @@ class CTPM(Estimator):
         self._fit = Analysis(fitted, training, self.device)
         return self
 
+    @default_modes()
+    def reprice(
+        self, *, maximize: Objective | None = None, minimize: Objective | None = None
+    ) -> Self:
+        """A copy that decides by other coefficients and known costs, with no refit.
+
+        The objective may use any outcome that was modelled, those in `outcomes` too.
+        """
+        fit = repricing.repriced(self._analysis, Goal.of(maximize, minimize))
+        other = copy(self)
+        other.maximize, other.minimize, other._fit = maximize, minimize, fit
+        other.outcomes = list(fit.schema.roles.outcomes)
+        return other
+
     def _check_settings(self, catalogue: Any) -> None:
         require_choice(self.dose_likelihood, tuple(DOSE_LIKELIHOODS), "dose_likelihood")
         require_choice(self.estimator, ("doubly_robust", "ipw"), "estimator")
@@ -204,7 +222,7 @@ class CTPM(Estimator):
         needs = {
             "candidates": "candidate",
             "candidate_features": "candidate",
-            "candidate_propensity": "candidate",
+            "candidate_propensity": "treatment" if "treatment" in given else "candidate",
             "dose_propensity": "dose",
             "subject": "pair_features",
         }

@@ -103,6 +103,9 @@ class Doses:
         spread = width / width.sum() * self.shares[width > 0].sum()
         return spread.where(width > 0, self.shares)
 
+    def width_at(self, dose: float) -> float:
+        return float((self.upper - self.lower)[self.bin_of(self.lower.new_tensor(dose))])
+
     def covers(self, doses: Tensor) -> Tensor:
         """Whether each dose is a logged level, or inside the logged range."""
         place, slack = self.bin_of(doses), 1e-5

@@ -16,6 +16,7 @@ from causal_ppl.frames.anonymity import MIN_GROUP
 from causal_ppl.frames.features import quoted
 
 CALENDAR = ("weekday", "hour", "month")
+EPOCH, DAY = pd.Timestamp(0, unit="s"), pd.Timedelta(1, "D").as_unit("s")
 FEWEST_CODES = 5  # rules can tell fewer values of a number apart
 MOST_DISTINCT = 0.7  # of the rows; a number with more values than this hardly repeats
 
@@ -38,7 +39,7 @@ class Grouping:
 
     @classmethod
     def learn(cls, column: pd.Series, part: str, hidden: bool) -> Grouping:
-        zone = _zone(column) if part in (*CALENDAR, "day") else None
+        zone = zone_of(column) if part in (*CALENDAR, "day") else None
         codes, keys = _keys(column, part, zone)
         counts = np.bincount(codes[codes >= 0], minlength=len(keys))
         is_common = (counts >= MIN_GROUP) & (part != "cluster")
@@ -65,6 +66,24 @@ class Grouping:
         found = self._levels.get_indexer(keys) + 1
         found[found == 0] = self.size + keys[found == 0].argsort().argsort()
         return np.append(found, 0)[codes]
+
+    @cached_property
+    def _public_codes(self) -> dict[Any, int]:
+        return {key: code for code, key in enumerate(self.common, 1)}
+
+    def code_of(self, value: Any) -> int:
+        """The `public` code of one label's key, of one number, or of one date in days."""
+        if self.part in (*CALENDAR, "day") and not np.isnan(value):
+            moment = pd.Timestamp(round(value * 86_400), unit="s", tz="UTC").tz_convert(self.zone)
+            value = _calendar(moment, self.part)
+        return self._public_codes.get(value, 0)
+
+
+def _calendar(moments: Any, part: str) -> Any:
+    """Of one moment, or of an index of them."""
+    if part == "day":
+        return (moments.tz_localize(None) - EPOCH) // DAY
+    return getattr(moments, "day_of_week" if part == "weekday" else part)
 
 
 def learn_groupings(
@@ -117,7 +136,7 @@ def _repeats(values: np.ndarray) -> bool:
     return FEWEST_CODES <= len(pd.unique(values)) <= most
 
 
-def _zone(column: pd.Series) -> str | None:
+def zone_of(column: pd.Series) -> str | None:
     first = column.iloc[int(column.notna().to_numpy(bool).argmax())]
     zone = getattr(first, "tzinfo", None)
     return None if zone is None else pyarrow.lib.tzinfo_to_string(zone)
@@ -134,9 +153,5 @@ def _keys(column: pd.Series, part: str, zone: str | None) -> tuple[np.ndarray, n
     # Rounded to seconds, or midnight could fall a rounding error short of its day.
     codes, seconds = pd.factorize(np.round(columns.read_numbers(column, "date") * 86_400))
     moments = pd.DatetimeIndex(seconds.astype("datetime64[s]"), tz="UTC").tz_convert(zone)
-    if part == "day":
-        values = moments.tz_localize(None).to_numpy().astype("datetime64[D]").astype(np.int64)
-    else:
-        values = getattr(moments, "day_of_week" if part == "weekday" else part).to_numpy(np.int64)
-    merged, keys = pd.factorize(values)
+    merged, keys = pd.factorize(_calendar(moments, part).to_numpy(np.int64))
     return np.append(merged, -1)[codes], keys

@@ -17,7 +17,7 @@ NUMERIC_LEVELS = 20
 def read_groups(rows: Rows, by: Any, roles: Roles) -> tuple[np.ndarray, pd.Index]:
     """A code for each row of the log, and the labels. A continuous column is cut into fifths."""
     if isinstance(by, pd.Series):
-        column = _aligned(by, rows.index)[rows.keep]
+        column = aligned(by, rows.index)[rows.keep]
     elif isinstance(by, Hashable):
         if by in (*roles.outcomes, roles.treatment, roles.dose, roles.candidate):
             raise ValueError(f"by={by!r} is not known before treatment. Group by a column that is.")
@@ -69,12 +69,12 @@ def _fifths(column: pd.Series, kind: columns.Kind) -> pd.Series:
     return pd.Series(pd.Categorical.from_codes(codes, labels), name=column.name)
 
 
-def _aligned(series: pd.Series, index: pd.Index) -> pd.Series:
-    if series.index.equals(index):
-        return series
-    if series.index.has_duplicates or not index.isin(series.index).all():
+def aligned[T: (pd.Series, pd.DataFrame)](given: T, index: pd.Index) -> T:
+    if given.index.equals(index):
+        return given
+    if given.index.has_duplicates or not index.isin(given.index).all():
+        what = f"Series {given.name!r}" if isinstance(given, pd.Series) else "frame"
         raise ValueError(
-            f"The Series {series.name!r} does not cover the data's index once each. Build it from "
-            "the same frame."
+            f"The {what} does not cover the data's index once each. Build it from the same frame."
         )
-    return series.reindex(index)
+    return given.reindex(index)

@@ -74,6 +74,9 @@ class PerRow:
     def __getitem__(self, rows: Any) -> Self:
         return self.combined([self], lambda tensors: tensors[0][rows])
 
+    def to(self, device: str | torch.device) -> Self:
+        return self.combined([self], lambda tensors: tensors[0].to(device))
+
     @classmethod
     def joined(cls, parts: list[Self]) -> Self:
         return cls.combined(parts, torch.cat)
@@ -123,14 +126,15 @@ class Log(PerRow):
     in_range: Tensor | None = None  # whether the fit saw covariates like these
     label: Tensor | None = None  # a hash of the caller's index, to tell equal subjects apart
     levels: Tensor | None = None  # (rows, groupings): each row's codes
+    eligible: Tensor | None = None  # (rows, 1 or options on offer)
+    groups: Tensor | None = None  # (rows, quotas): each row's place in each, or -1
     groupings: tuple[Grouping, ...] = field(default=(), metadata={"shared": True})
 
     def __len__(self) -> int:
         return len(self.x)
 
     def to(self, device: str | torch.device) -> Log:
-        moved = self.combined([self], lambda tensors: tensors[0].to(device))
-        return replace(moved, options=self.options.to(device))
+        return replace(super().to(device), options=self.options.to(device))
 
     @property
     def treated(self) -> Tensor:

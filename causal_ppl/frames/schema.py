@@ -141,6 +141,12 @@ class Schema:
     def names(self) -> Names:
         return Names(self.covariates.features, self.actions.features)
 
+    @property
+    def acting_covariates(self) -> Covariates:
+        """Those that decisions may read."""
+        chosen = self.roles.policy_covariates
+        return self.covariates if chosen is None else self.covariates.only(chosen)
+
     def subjects(self, x: Tensor, frame: pd.DataFrame | None = None) -> Log:
         """Encoded covariates as a log in which nothing has happened yet, with a frame's levels."""
         zero = torch.zeros((), dtype=torch.float64).expand(len(x))
@@ -153,9 +159,7 @@ class Schema:
     def read_subjects(self, data: Any, counted: bool) -> tuple[pd.Index, Log]:
         """Only what decisions may read. `counted` adds what shares and budgets need."""
         roles, table = self.roles, as_table(data)
-        covariates = self.covariates
-        if roles.policy_covariates is not None:
-            covariates = covariates.only(roles.policy_covariates)
+        covariates = self.acting_covariates
         weights = present(table, [roles.weights] if counted and roles.weights is not None else [])
         extras = [name for name in (*roles.costs, roles.subject) if isinstance(name, str)]
         frame = as_frame(table, [*covariates.sources, *extras, *weights])

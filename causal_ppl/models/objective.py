@@ -199,8 +199,8 @@ class Goal:
         """What can be reported or budgeted, each as weights on the effects."""
         unit = torch.eye(self.size, dtype=torch.float64)
         named = dict(zip(self.outcomes, unit, strict=False))
-        if self.costs:
-            own, nested = self._charges(self.objective)
+        own, nested = self._charges(self.objective)
+        if own or nested:
             times = unit.new_tensor([(own | nested)[place] for place in range(len(self.costs))])
             named["cost"] = times @ unit[len(self.outcomes) : -1]
         return named

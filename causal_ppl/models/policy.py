@@ -153,6 +153,11 @@ class Policy(PriorModule):
     def _layers(self) -> list[str]:
         return [*(f"hidden_{depth}" for depth in range(len(self.hidden))), "subject"]
 
+    @property
+    def has_users(self) -> bool:
+        """Whether any factor is a user's own."""
+        return any(factor.key.startswith("user.") for factor in self.factors)
+
     def priors(self) -> dict[str, Prior]:
         layers = [*map(layer, (self.inputs, *self.hidden), (*self.hidden, EMBEDDING), strict=True)]
         layers[0] = GroupLasso.on(layers[0], self.sparsity)
@@ -191,7 +196,7 @@ class Policy(PriorModule):
     ) -> tuple[Tensor, Tensor]:
         """Each action's utility for deciding whom to treat, and for choosing among actions."""
         whom = action = utilities
-        if any(factor.key.startswith("user.") for factor in self.factors):
+        if self.has_users:
             parts = self.log_weights(params, embedding, choice, users=True)
             whom, action = (utilities + part / GAIN_WEIGHT for part in parts)
         return whom, action.masked_fill(~choice.allowed, EXCLUDED)

@@ -80,9 +80,9 @@ class Analysis[F: Fitted]:
         schema = replace(self.schema, roles=replace(self.schema.roles, **propensities))
         return replace(self, fitted=replace(self.fitted, schema=schema))
 
-    def summary[T](self, data: Any, key: tuple, compute: Callable[[], T]) -> T:
+    def summary[T](self, data: Any, key: tuple | None, compute: Callable[[], T]) -> T:
         """A result about the fitted rows is computed once, and is saved with the model."""
-        if data is not None:
+        if data is not None or key is None:
             return compute()
         summaries = self.fitted.summaries
         if key not in summaries:
@@ -171,9 +171,8 @@ class Analysis[F: Fitted]:
             return self.reference(log)
         return Nuisance.of(log, replace(fitted.models, logging=logging))
 
-    def held_out(self, data: Any) -> list[tuple[Rows, F]]:
-        """Sets of rows that no search has seen, each with the fit that it is held out from."""
-        rows = self.rows(data)
+    def held_out(self, rows: Rows) -> list[tuple[Rows, F]]:
+        """Sets of these rows that no search has seen, each with the fit that did not."""
         place = self._among_fitted(rows)
         if place is None:
             return [(rows, self.fitted)]

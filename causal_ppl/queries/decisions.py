@@ -3,33 +3,34 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from causal_ppl.frames import plans
-from causal_ppl.frames.actions import Actions
 from causal_ppl.frames.doses import Doses
+from causal_ppl.frames.groups import read_groups
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.rows import Rows
-from causal_ppl.frames.treatments import read_doses
 from causal_ppl.inference.assignment.pyro_models import Assignment, assignment_models
 from causal_ppl.inference.estimation.estimates import Estimates
+from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.fitted import FittedPolicy
 from causal_ppl.inference.policy import curves as policy_curves
-from causal_ppl.inference.policy.action_values import ActionSet
-from causal_ppl.inference.policy.allocation import Allocator, Limits, flag_unsound
+from causal_ppl.inference.policy.allocation import Allocator, flag_unsound
 from causal_ppl.inference.policy.decision_rule import DecisionRule
 from causal_ppl.inference.policy.evaluation import BUILT_IN_POLICIES, Evaluator
+from causal_ppl.inference.policy.exploration import explored
+from causal_ppl.inference.policy.limits import Limits
 from causal_ppl.inference.policy.plans import Plan, StochasticPlan
 from causal_ppl.inference.policy.pyro_model import PolicyModel
 from causal_ppl.inference.policy.trained_policy import TrainedPolicy
 from causal_ppl.queries import dask_frames
-from causal_ppl.queries.analysis import Analysis
+from causal_ppl.queries.requests import Campaign, PolicyAnalysis, Request
 from causal_ppl.reporting import recommendations
-
-PolicyAnalysis = Analysis[FittedPolicy]
 
 SCORE_SHARE = 0.2
 
@@ -39,23 +40,44 @@ class Trial:
     """Held-out rows, the policy that did not see them, and their scores."""
 
     rows: Rows
+    log: Log  # with any groups, and what each row may get
     policy: TrainedPolicy
+    allocator: Allocator  # with the limits prorated
     evaluator: Evaluator
 
     @classmethod
-    def of(cls, analysis: PolicyAnalysis, data: Any) -> Trial:
-        rows, fitted = analysis.held_out(data)[0]
-        policy, nuisance = fitted.policy, analysis.unseen_by(fitted, rows.log)
-        return cls(rows, policy, Evaluator(nuisance, policy.decision, policy.action_set.charges))
+    def of(cls, analysis: PolicyAnalysis, data: Any, campaign: Campaign | None = None) -> Trial:
+        whole = analysis.rows(data)
+        return cls.on(analysis, whole, *analysis.held_out(whole)[0], campaign)
 
-    def prorated(self, limits: Limits) -> Limits:
-        return limits.scaled(len(self.rows.log) / self.rows.offered)
+    @classmethod
+    def on(
+        cls,
+        analysis: PolicyAnalysis,
+        whole: Rows,
+        rows: Rows,
+        fitted: FittedPolicy,
+        campaign: Campaign | None,
+        nuisance: Nuisance | None = None,
+    ) -> Trial:
+        """For some `rows` of the `whole`, which the `fitted` model has not seen."""
+        log, policy, allocator = rows.log, fitted.policy, fitted.policy.allocator()
+        if campaign is not None:
+            log, asked = campaign.logged(rows), campaign.allocator
+            limits = asked.limits.scaled(len(log) / rows.offered)
+            if limits.quotas:  # each by its own group's part, or a minimum might not fit
+                limits = replace(limits, quotas=campaign.prorated_quotas(log, whole))
+            action_set = replace(policy.action_set, stock=asked.action_set.stock)
+            allocator = Allocator(policy.decision, action_set, limits)
+        nuisance = nuisance or analysis.unseen_by(fitted, rows.log)
+        evaluator = Evaluator(nuisance, policy.decision, policy.action_set.charges)
+        return cls(rows, log, policy, allocator, evaluator)
 
-    def plan(self, limits: Limits | None = None) -> Plan:
-        return self.policy.plan(self.rows.log, limits and self.prorated(limits))
+    def plan(self) -> Plan:
+        return self.allocator.plan(self.policy.subjects(self.log))[0]
 
     def chances(self, plan: Plan) -> StochasticPlan:
-        return StochasticPlan.before_the_lot(plan, self.policy.subjects(self.rows.log))
+        return StochasticPlan.before_the_lot(plan, self.policy.subjects(self.log))
 
 
 def decision_of(analysis: PolicyAnalysis) -> DecisionRule:
@@ -75,10 +97,6 @@ def needed_share(analysis: PolicyAnalysis, share: Any = None, budget: Any = None
     return share if share is not None or budget or is_free else SCORE_SHARE
 
 
-def limits_key(share: Any, budget: Any) -> tuple:
-    return share, tuple((budget or {}).items())
-
-
 def model(analysis: PolicyAnalysis) -> PolicyModel:
     """The policy as a Pyro model: priors on its weights, and the objective as a factor."""
     training = analysis.training
@@ -95,65 +113,105 @@ def assignment(analysis: PolicyAnalysis) -> Assignment:
     return assignment_models(analysis.fitted.models.logging)
 
 
-def _subjects(analysis: PolicyAnalysis, data: Any, counted: bool = False) -> tuple[pd.Index, Log]:
-    index, subjects = analysis.schema.read_subjects(data, counted)
-    in_range = subjects.in_range & analysis.in_region(subjects.x)  # type: ignore[operator]
-    return index, replace(subjects, in_range=in_range).to(analysis.device)
-
-
-def _action_set(analysis: PolicyAnalysis, candidates: Any, doses: Any) -> tuple[Actions, ActionSet]:
-    actions, usual = analysis.schema.actions, analysis.fitted.policy.action_set
-    if doses is not None:
-        if actions.doses is None:
-            raise ValueError("`doses` needs a model that was fitted with `dose`.")
-        given = read_doses(doses, actions.doses.feature.source)
-        usual = replace(usual, doses=actions.doses.encode(given))
-    if candidates is None:
-        return actions, usual
-    offered, same = actions.restricted(candidates)
-    charges = plans.option_charges(analysis.schema.roles.costs, offered)
-    shares = analysis.fitted.models.logging.option.shares
-    return offered, ActionSet.of(
-        offered.options, same, actions.options, shares, charges, usual.doses
-    )
-
-
 def recommend(
     analysis: PolicyAnalysis,
     data: Any,
     *,
     share: float | None = None,
     budget: Mapping[Hashable, float] | None = None,
+    capacity: Mapping[Any, int] | None = None,
+    eligible: Any = None,
+    at_most: Mapping[Hashable, Mapping[Any, int]] | None = None,
+    at_least: Mapping[Hashable, Mapping[Any, int]] | None = None,
     candidates: Any = None,
     doses: Sequence[float] | None = None,
+    explore: float | None = None,
+    random_state: int | None = None,
 ) -> pd.DataFrame:
     """Whom to treat and how, on the index of `data`; lazily for a Dask frame.
 
     Args:
         data: Subjects. Only pre-treatment columns are read. If the fit had `weights` and they have
-            that column too, `share` and `budget` count each row by its weight over the mean one.
+            that column too, limits count each row by its weight over the mean one.
         share: The largest share of rows to treat. Ties are drawn by lot, never by position.
         budget: The largest expected total of an outcome, or of `"cost"`, over these rows.
+        capacity: The most rows that may get each candidate or arm. Those not named have no limit.
+        eligible: Who may be treated: a boolean Series or a column's name, or a boolean frame with
+            a column for each candidate.
+        at_most: The most rows to treat in some groups, as `{column: {label: rows}}`.
+        at_least: The fewest, in the same form.
         candidates: A catalogue, or a list of ids or arms, to choose among.
         doses: The doses to choose among; by default a grid over the logged ones.
+        explore: The share of decisions to make at random, within the limits. Half of those are
+            held out, and the rest get a random eligible action.
+        random_state: The seed for `explore`. By default it follows from the fit and the rows.
 
     Returns:
         `treat`; the `candidate` and `dose` that treating the row would mean; the expected gain in
         the objective from that (`score`) and in each outcome (`effect_<outcome>`); `supported`;
-        and `model_only`, true for a candidate that was never logged.
+        and `model_only`, true for a candidate that was never logged. With `explore`, also the
+        chances of what was done: `propensity`, `candidate_propensity` and `dose_propensity`.
     """
-    decision = decision_of(analysis)
-    actions, action_set = _action_set(analysis, candidates, doses)
-    allocator = Allocator(decision, action_set, Limits.of(decision, share, budget))
-    tabulate = partial(recommendations.plan_table, actions, action_set, decision.goal)
-    read = partial(_subjects, analysis.without_rows(), counted=allocator.limits.binds)
+    request = Request(share, budget, capacity, eligible, at_most, at_least, candidates, doses)
+    campaign = request.campaign(analysis)
+    if explore is not None and explore != 0:
+        seed = _exploring_seed(campaign, request, explore, random_state)
+        work = partial(_explored, share=float(explore), seed=seed)
+        if dask_frames.is_lazy(data) and campaign.allocator.limits.binds:
+            raise ValueError("`explore` under limits needs the rows in memory. Compute the frame.")
+    elif dask_frames.is_lazy(data) and (campaign.allocator.limits.binds or _has_pairs(campaign)):
+        return dask_frames.allocate(data, campaign)
+    else:
+        work = partial(_recommended)
     if dask_frames.is_lazy(data):
-        return dask_frames.allocate(data, allocator, read, tabulate)
-    index, subjects = read(data)
+        return dask_frames.map_campaign(data, campaign, work)
     with analysis.bar("recommending") as bar:
-        plan, gradient = replace(allocator, bar=bar).plan(subjects)
-    flag_unsound(decision, plan, subjects.weight)
-    return tabulate(index, plan, gradient)
+        return work(replace(campaign, allocator=replace(campaign.allocator, bar=bar)), data)
+
+
+def _has_pairs(campaign: Campaign) -> bool:
+    return campaign.analysis.schema.roles.subject is not None
+
+
+def _recommended(campaign: Campaign, data: Any) -> pd.DataFrame:
+    index, subjects = campaign.read(data)
+    campaign.restrictions.require_groups(subjects.groups)
+    plan, gradient = campaign.allocator.plan(subjects)
+    flag_unsound(campaign.allocator.decision, plan, subjects.weight)
+    return campaign.table(index, plan, gradient)
+
+
+def _exploring_seed(campaign: Campaign, request: Request, explore: Any, random_state: Any) -> int:
+    """After refusing what could not be logged with known chances."""
+    if not isinstance(explore, Real) or not 0 < float(explore) <= 1:
+        raise ValueError(f"`explore` must lie in [0, 1], such as 0.1, not {explore!r}.")
+    if not (
+        random_state is None or (isinstance(random_state, Integral) and int(random_state) >= 0)
+    ):
+        raise ValueError(f"`random_state` must be an integer from 0, not {random_state!r}.")
+    if _has_pairs(campaign):
+        raise ValueError("`explore` cannot give each `subject` one pair. Fit without `subject`.")
+    fitted, doses = campaign.analysis.fitted, campaign.analysis.schema.actions.doses
+    if doses is not None and not doses.discrete:
+        if request.doses is not None:
+            raise ValueError("`explore` draws a continuous dose from its range. Leave out `doses`.")
+        control = campaign.allocator.decision.value_model.control_dose
+        if control is not None and doses.width_at(control) > 0:
+            raise ValueError(
+                "`explore` would hold rows out at the control dose, which few logged rows had. "
+                "Fit without `control`."
+            )
+    return fitted.seed ^ fitted.fingerprint.total if random_state is None else int(random_state)
+
+
+def _explored(campaign: Campaign, data: Any, share: float, seed: int) -> pd.DataFrame:
+    index, subjects = campaign.read(data, counted=True)
+    campaign.restrictions.require_groups(subjects.groups)
+    plan, gradient, chances = explored(campaign.allocator, subjects, share, seed)
+    flag_unsound(campaign.allocator.decision, plan, subjects.weight)
+    table, schema = campaign.table(index, plan, gradient), campaign.analysis.schema
+    has_control_dose = campaign.allocator.decision.value_model.control_dose is not None
+    return recommendations.with_chances(table, chances, schema.roles.control, has_control_dose)
 
 
 def spend(analysis: PolicyAnalysis, plan: pd.DataFrame, *, prob: float = 0.95) -> pd.DataFrame:
@@ -177,6 +235,11 @@ def evaluate(
     *,
     share: float | None = None,
     budget: Mapping[Hashable, float] | None = None,
+    capacity: Mapping[Any, int] | None = None,
+    eligible: Any = None,
+    at_most: Mapping[Hashable, Mapping[Any, int]] | None = None,
+    at_least: Mapping[Hashable, Mapping[Any, int]] | None = None,
+    by: Any = None,
     compare: Mapping[str, pd.DataFrame] | None = None,
     propensity: Any = None,
     candidate_propensity: Any = None,
@@ -187,9 +250,15 @@ def evaluate(
 
     Args:
         data: New logged rows. By default, the policy from the training split is evaluated on the
-            third of the fitted rows that it did not see, with the budget prorated.
+            third of the fitted rows that it did not see, with the limits prorated.
         share: As for `recommend`.
         budget: As for `recommend`.
+        capacity: As for `recommend`.
+        eligible: As for `recommend`, on the index of `data` or of the fitted table.
+        at_most: As for `recommend`.
+        at_least: As for `recommend`.
+        by: A column or a Series of groups. Values are then per subject of each group, under the
+            one plan for all, and the index gets a third level.
         compare: Plans of your own by name, as frames like `recommend`'s on the data's index.
         propensity: The chance of treatment under which `data` was logged, in any form that the
             estimator's own setting takes. By default, that setting.
@@ -201,55 +270,65 @@ def evaluate(
         Estimates indexed by (`policy`, `quantity`), with the weights' effective sample size `ess`
         and `pareto_k`. Where `supported` is false the interval is unbounded.
     """
+    analysis = logged_under(analysis, data, propensity, candidate_propensity, dose_propensity)
+    request = Request(share, budget, capacity, eligible, at_most, at_least)
+    return plan_values(analysis, data, request, compare, by).table(prob)
+
+
+def logged_under(analysis: PolicyAnalysis, data: Any, *chances: Any) -> PolicyAnalysis:
+    """For rows with these chances of the arm, the candidate and the dose."""
     roles = analysis.schema.roles
-    settings = {
-        "propensity": (propensity, "treatment", roles.treatment),
-        "candidate_propensity": (candidate_propensity, "candidate", roles.candidate),
-        "dose_propensity": (dose_propensity, "dose", roles.dose),
+    needs = {
+        "propensity": ("treatment", roles.treatment),
+        "candidate_propensity": (
+            "candidate",
+            roles.treatment if roles.candidate is None else roles.candidate,
+        ),
+        "dose_propensity": ("dose", roles.dose),
     }
-    for name, (value, role, column) in settings.items():
+    for (name, (role, column)), value in zip(needs.items(), chances, strict=True):
         if value is not None and (data is None or column is None):
             raise ValueError(f"`{name}` needs `data`, and a model that was fitted with `{role}`.")
         if value is not None:
             analysis = analysis.logged_under(**{name: value})
-    return plan_values(analysis, data, share, budget, compare).table(prob)
+    return analysis
 
 
 def plan_values(
-    analysis: PolicyAnalysis,
-    data: Any = None,
-    share: Any = None,
-    budget: Any = None,
-    compare: Any = None,
+    analysis: PolicyAnalysis, data: Any, request: Request, compare: Any = None, by: Any = None
 ) -> Estimates:
-    limits = Limits.of(decision_of(analysis), share, budget)
+    campaign = request.campaign(analysis)
     if taken := [name for name in compare or {} if name in BUILT_IN_POLICIES]:
         raise ValueError(
             f"The plan name {taken[0]!r} is used by `evaluate` itself. Choose another."
         )
 
     def compute() -> Estimates:
-        trial = Trial.of(analysis, data)
-        log, decision, actions = trial.rows.log, trial.policy.decision, analysis.schema.actions
+        trial = Trial.of(analysis, data, campaign)
+        log, decision, actions = trial.log, trial.policy.decision, analysis.schema.actions
         theirs = {
             name: StochasticPlan(
                 *(t.to(analysis.device) for t in plans.read_plan(name, plan, trial.rows, actions))
             )
             for name, plan in (compare or {}).items()
         }
-        plan = trial.plan(limits)
+        plan, own = trial.plan(), trial.allocator
         flag_unsound(decision, plan, log.weight)
+        free = plan if own.ledger.is_ranking else trial.policy.plan(log)
         ours = [
             trial.chances(plan),
-            StochasticPlan.of((trial.plan() if len(limits.amounts) else plan).for_everyone),
-            trial.policy.constants.best(decision, trial.prorated(limits), log),
+            StochasticPlan.of(free.for_everyone),
+            trial.policy.constants.best(decision, own.action_set, own.limits, log),
             StochasticPlan.shuffled(plan, log, np.random.default_rng(analysis.fitted.seed)),
         ]
-        return trial.evaluator.table(dict(zip(BUILT_IN_POLICIES, ours, strict=True)) | theirs)
+        named = dict(zip(BUILT_IN_POLICIES, ours, strict=True)) | theirs
+        if by is None:
+            return trial.evaluator.table(named)
+        codes, labels = read_groups(trial.rows, by, analysis.schema.roles)
+        return trial.evaluator.by_group(named, torch.from_numpy(codes).to(log.option), labels)
 
-    if compare:
-        return compute()
-    return analysis.summary(data, ("evaluate", *limits_key(share, budget)), compute)
+    key = None if compare or by is not None else request.key
+    return analysis.summary(data, key and ("evaluate", *key), compute)
 
 
 def curves(
@@ -275,18 +354,15 @@ def dose_response(
     estimates; `evaluate` gives ones that do not depend on those models being right.
     """
     doses_of(analysis)
-    (index, subjects), decision = _subjects(analysis, data), decision_of(analysis)
-    allocator = Allocator(decision, analysis.fitted.policy.action_set, Limits.unlimited(decision))
-    given, action_set = (
-        subjects.given(allocator.plan(subjects)[0].option),
-        _action_set(analysis, None, doses)[1],
-    )
+    (index, subjects), policy = Campaign.unlimited(analysis).read(data), analysis.fitted.policy
+    given, decision = subjects.given(policy.allocator().plan(subjects)[0].option), policy.decision
+    action_set = Request(doses=doses).offered(analysis)[1]
     return recommendations.dose_response(decision, given, action_set, index).table(prob)
 
 
 def embed(analysis: PolicyAnalysis, data: Any) -> recommendations.Embeddings:
     """The policy's unit-length embeddings of these subjects, and of the candidates."""
-    index, subjects = _subjects(analysis, data)
+    index, subjects = Campaign.unlimited(analysis).read(data)
     return recommendations.embeddings(
         decision_of(analysis), subjects, index, analysis.schema.actions
     )
@@ -298,9 +374,8 @@ def score(analysis: PolicyAnalysis, data: Any, y: None = None) -> float:
     The doubly robust scores come from default models cross-fitted on these rows alone. An
     objective that needs a limit is scored at a share of 0.2.
     """
-    rows, fitted = analysis.held_out(data)[0]
-    policy, decision = fitted.policy, fitted.policy.decision
-    evaluator = Evaluator(analysis.reference(rows.log), decision, policy.action_set.charges)
-    trial = Trial(rows, policy, evaluator)
-    plan = trial.chances(trial.plan(Limits.of(decision, needed_share(analysis), None)))
-    return decision.goal.sign * evaluator.objective(evaluator.value(plan).effects).value
+    whole, campaign = analysis.rows(data), Request(needed_share(analysis)).campaign(analysis)
+    rows, fitted = analysis.held_out(whole)[0]
+    trial = Trial.on(analysis, whole, rows, fitted, campaign, analysis.reference(rows.log))
+    effects = trial.evaluator.value(trial.chances(trial.plan())).effects
+    return trial.policy.decision.goal.sign * trial.evaluator.objective(effects).value

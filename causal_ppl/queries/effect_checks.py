@@ -65,7 +65,7 @@ def heterogeneity(
         ]
 
     def contrasts() -> Iterator[list[Contrast]]:
-        return (on(*split) for split in analysis.held_out(data))
+        return (on(*split) for split in analysis.held_out(analysis.rows(data)))
 
     key = tuple(pairs.items())
     return checks.heterogeneity_table(analysis, data, covariates, prob, key, contrasts)

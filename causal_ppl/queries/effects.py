@@ -271,7 +271,10 @@ def score(analysis: Analysis, data: Any, y: None = None) -> float:
     It is the drop in squared error against doubly robust scores, from predicting no effect to
     predicting `effect`. The scores come from default models cross-fitted on these rows alone.
     """
-    (rows, fitted), treatments = analysis.held_out(data)[0], Treatments.of(analysis.schema)
+    (rows, fitted), treatments = (
+        analysis.held_out(analysis.rows(data))[0],
+        Treatments.of(analysis.schema),
+    )
     reference = analysis.reference(rows.log).comparable()
     weight = reference.log.weight
     baseline, gains = treatments.read(None, "control"), []

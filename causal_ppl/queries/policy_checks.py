@@ -15,20 +15,22 @@ from causal_ppl.inference.estimation.estimates import (
     Estimate,
     Estimates,
 )
-from causal_ppl.inference.policy.allocation import Limits
 from causal_ppl.queries import checks, decisions
 from causal_ppl.queries.decisions import (
-    PolicyAnalysis,
     Trial,
     decision_of,
-    limits_key,
     needed_share,
 )
+from causal_ppl.queries.requests import PolicyAnalysis, Request
 from causal_ppl.reporting import pages, recommendations
 from causal_ppl.reporting.report import policy_report
 
 if TYPE_CHECKING:
     from xarray import DataTree
+
+
+def summarised(analysis: PolicyAnalysis, share: Any = None, budget: Any = None) -> Request:
+    return Request(needed_share(analysis, share, budget), budget)
 
 
 def subject_contrasts(analysis: PolicyAnalysis, data: Any) -> tuple[Rows, list[Contrast]]:
@@ -71,34 +73,34 @@ def sensitivity(
     `data`, `share` and `budget` are as for `evaluate`; an objective that needs a limit gets a
     share of 0.2 by default. The rest is as for `NESTER.sensitivity`.
     """
-    share, decision = needed_share(analysis, share, budget), decision_of(analysis)
-    limits = Limits.of(decision, share, budget)
+    request, decision = summarised(analysis, share, budget), decision_of(analysis)
+    campaign = request.campaign(analysis)
 
     def bounded() -> list[tuple[Contrast, Estimate]]:
-        trial = Trial.of(analysis, data)
-        plan = trial.plan(limits)
+        trial = Trial.of(analysis, data, campaign)
+        plan = trial.plan()
         value = trial.evaluator.value(trial.chances(plan))
         objective = trial.evaluator.objective(value.effects)
         gradient = decision.goal.gradient(torch.tensor([effect.value for effect in value.effects]))
         contrast = Contrast.planned(trial.evaluator, plan, gradient)
         return [(contrast, objective if value.supported else objective.unbounded())]
 
-    key = limits_key(share, budget)
+    key = request.key or ()
     return checks.sensitivity_table(analysis, data, benchmark, (cf_y, cf_d), prob, key, bounded)
 
 
 def dose_shares(
     analysis: PolicyAnalysis, data: Any = None, share: Any = None, budget: Any = None
 ) -> pd.DataFrame:
-    doses, share = decisions.doses_of(analysis), needed_share(analysis, share, budget)
-    limits = Limits.of(decision_of(analysis), share, budget)
+    doses, request = decisions.doses_of(analysis), summarised(analysis, share, budget)
+    limits = request.campaign(analysis).allocator.limits
 
     def compute() -> pd.DataFrame:
         rows = analysis.rows(data)
         plan = analysis.fitted.policy.plan(rows.log, limits.scaled(len(rows.log) / rows.offered))
         return recommendations.dose_shares(rows.log, plan, doses)
 
-    return analysis.summary(data, ("dose_shares", *limits_key(share, budget)), compute)
+    return analysis.summary(data, ("dose_shares", *(request.key or ())), compute)
 
 
 def dose_gains(analysis: PolicyAnalysis, data: Any = None) -> Estimates:
@@ -123,7 +125,7 @@ def to_arviz(
     interval has NaN draws. `data`, `share` and `budget` are as for `sensitivity`.
     """
     arviz_export.check_size(draws)
-    value = decisions.plan_values(analysis, data, needed_share(analysis, share, budget), budget)
+    value = decisions.plan_values(analysis, data, summarised(analysis, share, budget))
     export = arviz_export.Export(1, draws, np.random.default_rng(analysis.fitted.seed))
     export.add_estimates("value", value, "policy", "quantity")
     return export.tree(inference="bootstrap")
@@ -202,7 +204,7 @@ def card(analysis: PolicyAnalysis, title: str) -> str:
 
 def store_summaries(analysis: PolicyAnalysis) -> None:
     own: list[Callable] = [
-        partial(decisions.plan_values, share=needed_share(analysis)),
+        partial(decisions.plan_values, data=None, request=summarised(analysis)),
         heterogeneity,
         sensitivity,
     ]

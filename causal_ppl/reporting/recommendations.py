@@ -1,11 +1,15 @@
 """A policy's per-subject results as labelled tables."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.extensions import take
+from pandas.api.internals import create_dataframe_from_blocks
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
@@ -16,6 +20,7 @@ from causal_ppl.frames.log import Log
 from causal_ppl.inference.estimation.estimates import Estimates, bounds_of_sum
 from causal_ppl.inference.policy.action_values import ActionSet
 from causal_ppl.inference.policy.decision_rule import DecisionRule
+from causal_ppl.inference.policy.exploration import Chances
 from causal_ppl.inference.policy.plans import Plan
 from causal_ppl.models.objective import Goal
 from causal_ppl.models.policy import MatchingPrior
@@ -37,34 +42,77 @@ def _typed(labels: Sequence[Any]) -> Any:
     return pd.array(labels) if array.dtype.kind in "iub" or array.dtype.name == "object" else array
 
 
-def plan_table(
-    actions: Actions,
-    action_set: ActionSet,
-    goal: Goal,
-    index: pd.Index,
-    plan: Plan,
-    gradient: Tensor,
+@dataclass(frozen=True)
+class PlanTables:
+    """Turns plans into the frames that `recommend` returns."""
+
+    actions: Actions
+    action_set: ActionSet
+    goal: Goal
+
+    @cached_property
+    def _labels(self) -> Any:
+        labels = _typed(self.actions.labels)
+        return np.asarray(labels) if type(labels) is pd.arrays.NumpyExtensionArray else labels
+
+    @cached_property
+    def _weights(self) -> np.ndarray:
+        return torch.stack([*self.goal.quantities.values()]).numpy()
+
+    @cached_property
+    def _names(self) -> pd.Index:
+        effects = (f"effect_{name}" for name in self.goal.quantities)
+        return pd.Index(
+            ["treat", "candidate", "dose", "score", *effects, "supported", "model_only"]
+        )
+
+    def decoded(self, doses: Tensor) -> np.ndarray:
+        own = self.actions.doses
+        return np.full(len(doses), np.nan) if own is None else own.decode(doses)
+
+    def actions_alone(self, option: Tensor, dose: Tensor) -> pd.DataFrame:
+        """With no candidate or dose where the option is the control."""
+        treat, labels = option.numpy() > 0, take(self._labels, option.numpy() - 1, allow_fill=True)
+        doses = np.where(treat, self.decoded(dose), np.nan)
+        return pd.DataFrame({"treat": treat, "candidate": labels, "dose": doses})
+
+    def of(self, index: pd.Index, plan: Plan, gradient: Tensor) -> pd.DataFrame:
+        parts = plan.treat, plan.priority.isfinite(), plan.option, plan.effects, plan.familiar
+        arrays = (part.cpu().numpy() for part in parts)
+        return self.of_arrays(index, gradient.numpy(), self.decoded(plan.dose), *arrays)
+
+    def of_arrays(
+        self, index: pd.Index, gradient: np.ndarray, dose: np.ndarray, *plan: np.ndarray
+    ) -> pd.DataFrame:
+        """From whole blocks, since the constructor takes longer than deciding one row does."""
+        treat, possible, option, effects, familiar = plan
+        count, is_new = len(self._weights), self.action_set.is_new.numpy()[option]
+        numbers = [np.where(possible, dose, np.nan), effects @ gradient, self._weights @ effects.T]
+        flags = np.array([treat, possible & familiar, possible & is_new])
+        labels = take(self._labels, option * possible - 1, allow_fill=True)
+        blocks = [
+            (flags, np.array([0, count + 4, count + 5])),
+            (
+                labels[None] if labels.dtype.kind in "mM" or type(labels) is np.ndarray else labels,
+                np.array([1]),
+            ),
+            (np.vstack(numbers), np.arange(2, count + 4)),
+        ]
+        return create_dataframe_from_blocks(blocks, index, self._names.view())
+
+
+def with_chances(
+    table: pd.DataFrame, chances: Chances, control: Any, is_a_dose: bool
 ) -> pd.DataFrame:
-    possible, option = plan.priority.isfinite().cpu().numpy(), plan.option.cpu().numpy()
-    effects = plan.effects.cpu()
-    dose = (
-        np.nan
-        if actions.doses is None
-        else np.where(possible, actions.doses.decode(plan.dose), np.nan)
+    """As a log holds them. Where the control is a dose, the dose's chance covers both."""
+    treated, option, dose = (
+        c.cpu().numpy() for c in (chances.treated, chances.option, chances.dose)
     )
-    table = {
-        "treat": plan.treat.cpu().numpy(),
-        "candidate": _typed(actions.labels).take(option * possible - 1, allow_fill=True),
-        "dose": dose,
-        "score": (effects @ gradient).numpy(),
-        **{
-            f"effect_{name}": (effects @ weights).numpy()
-            for name, weights in goal.quantities.items()
-        },
-        "supported": possible & plan.familiar.cpu().numpy(),
-        "model_only": action_set.is_new.numpy()[option] & possible,
-    }
-    return pd.DataFrame(table, index=index)
+    option, dose = (np.where(table["treat"], part, np.nan) for part in (option, dose))
+    if is_a_dose:
+        dose = np.where(table["treat"], treated * dose, 1 - treated)
+        table = table.assign(dose=table["dose"].where(table["treat"], float(control)))
+    return table.assign(propensity=treated, candidate_propensity=option, dose_propensity=dose)
 
 
 def spend(decision: DecisionRule, plan: pd.DataFrame) -> Estimates:

@@ -57,6 +57,8 @@ _ADDED: dict[str, dict[str, Any]] = {
     "assignment": {"exclusions": None, "traits": (), "knots": ()},
     "ensemble": {"refits": (), "shift": (0.0, 0.0), "refit_share": 0.0, "zeros": None},
     "action_value_model": {"shortlist": 24},
+    "action_set": {"stock": None},
+    "format_1_rule": {"first_gradient": None},
     "choice_model": {"sparsity": 0.0},
     "schema": {"groupings": ()},
     "covariates": {"gaps": ()},

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from causal_ppl.inference.policy.action_values import ActionSet, ActionValues
 from causal_ppl.inference.policy.decision_rule import DecisionRule, Utilities
-from causal_ppl.inference.policy.plans import Plan
 from causal_ppl.models.policy import GAIN_WEIGHT
 
 
@@ -31,6 +30,5 @@ class Format1Rule(DecisionRule):
 
         return at
 
-    def worth(self, plan: Plan, net: Tensor, gradient: Tensor) -> Tensor:
-        gain = plan.effects @ self.per_unit(gradient).to(plan.effects)
-        return (gain if self.model_weight else plan.priority).where(plan.treat, 0.0)
+    def worth(self, priority: Tensor, effects: Tensor, net: Tensor, gradient: Tensor) -> Tensor:
+        return effects @ self.per_unit(gradient).to(effects) if self.model_weight else priority

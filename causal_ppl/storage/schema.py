@@ -17,6 +17,7 @@ from causal_ppl.frames.features import Feature
 from causal_ppl.frames.fingerprints import Fingerprint
 from causal_ppl.frames.gaps import Gap
 from causal_ppl.frames.groupings import Grouping
+from causal_ppl.frames.restrictions import Quota
 from causal_ppl.frames.schema import Roles, Schema
 from causal_ppl.inference.assignment.choice_model import ChoiceFit
 from causal_ppl.inference.assignment.dose_ranges import DoseRanges
@@ -33,6 +34,8 @@ from causal_ppl.inference.fitting.nuts import Chains
 from causal_ppl.inference.policy.action_values import ActionSet, ActionValueModel
 from causal_ppl.inference.policy.constant_actions import ConstantActions
 from causal_ppl.inference.policy.decision_rule import DecisionRule
+from causal_ppl.inference.policy.limits import Limits
+from causal_ppl.inference.policy.posted_prices import PostedPrices
 from causal_ppl.inference.policy.spend_curves import SpendCurve
 from causal_ppl.inference.policy.trained_policy import TrainedPolicy
 from causal_ppl.models import families
@@ -51,7 +54,7 @@ _FIT = "schema models region fingerprint seed rows=row_count notes summaries"
 _FAMILY = "center scale spread ceiling intercepts"
 _RULE = (
     "values=value_model goal policy params gradient=usual_gradient units calibration pair_columns "
-    "model_weight"
+    "model_weight first_gradient"
 )
 RECORDS: dict[str, tuple[type, str]] = {
     "model": (SavedModel, "estimator settings fit=fitted probes"),
@@ -114,8 +117,11 @@ RECORDS: dict[str, tuple[type, str]] = {
     "format_1_rule": (Format1Rule, _RULE),
     "spend_curve": (SpendCurve, "predicted ratio sd floor least"),
     "action_value_model": (ActionValueModel, "models control_dose shortlist"),
-    "action_set": (ActionSet, "options logged is_new familiar charges doses"),
+    "action_set": (ActionSet, "options logged is_new familiar charges doses stock"),
     "constant_actions": (ConstantActions, "option dose effects level"),
+    "limits": (Limits, "share weights amounts stock quotas"),
+    "quota": (Quota, "setting source labels rows"),
+    "posted_prices": (PostedPrices, "gradient net prices has_twins"),
     "policy": (models.Policy, "inputs factors hidden sparsity"),
     "goal": (models.Goal, "objective sign outcomes costs"),
     "effect": (models.Effect, "outcome per"),

@@ -7,7 +7,8 @@ from scipy import sparse
 from scipy.optimize import linprog
 
 import causal_ppl as cp
-from causal_ppl.inference.policy.settlement import NOTHING, settle
+from causal_ppl.inference.policy.choice_problem import Problem
+from causal_ppl.inference.policy.settlement import settle
 from causal_ppl.inference.policy.shadow_prices import PriceSearch
 from causal_ppl.inference.policy.spend_curves import SpendCurve
 
@@ -108,10 +109,11 @@ def test_prices_and_settlement_reach_the_linear_programs_value(budgets, tied):
     trials = search.around(room)
     plans = [plan(search.prices[trial]) for trial in trials]
     value, use = (np.stack(part, 1) for part in zip(*plans, strict=True))
-    chosen = settle(value, use, room, may_drop=True)
-    kept = rows[chosen != NOTHING]
-    assert (use[kept, chosen[kept]].sum(0) <= room).all()
-    assert value[kept, chosen[kept]].sum() > 0.995 * best_total(gain, uses, room)
+    value, use = (np.concatenate([0 * part[:, :1], part], 1) for part in (value, use))
+    value, use, unit = value.ravel(), use.reshape(-1, budgets), rows.repeat(1 + len(plans))
+    chosen = settle(Problem(unit, value, sparse.csr_array(use), np.ones(3_000), room))
+    assert (use[chosen].sum(0) <= room).all()
+    assert value[chosen].sum() > 0.995 * best_total(gain, uses, room)
 
 
 def test_caution_grows_with_doubt_and_follows_the_budget():

@@ -211,7 +211,8 @@ def refuse_contradicted(log: Log, schema: Schema, even_options: Tensor, remedy: 
     sources = [feature.source for feature in schema.covariates.features]
     choices = []
     if roles.candidate_propensity is not None:
-        names = [f"{actions.candidate} = {label!r}" for label in actions.labels]
+        source = roles.treatment if actions.candidate is None else actions.candidate
+        names = [f"{source} = {label!r}" for label in actions.labels]
         sizes = (torch.bincount(treated.option, minlength=len(names) + 1)[1:] > 0).double()
         own = treated.known.option, treated.option - 1, sizes, even_options
         choices.append(("candidate_propensity", names, *own))

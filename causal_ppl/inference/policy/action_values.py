@@ -26,6 +26,7 @@ class ActionSet:
     familiar: Tensor
     charges: Tensor  # (options, costs)
     doses: Tensor
+    stock: Tensor | None = None  # each option's place among those with a capacity, or -1
 
     @classmethod
     def of(
@@ -54,6 +55,10 @@ class ActionSet:
             charges,
             doses,
         )
+
+    def only(self, options: Tensor) -> ActionSet:
+        parts = self.options, self.logged, self.is_new, self.familiar, self.charges
+        return ActionSet(*(part[options] for part in parts), self.doses)  # type: ignore[call-arg]
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,12 @@ class ActionValueModel:
 
     def actions(self, action_set: ActionSet) -> int:
         """How many actions a subject is offered."""
-        return min(len(action_set.options) - 1, self.shortlist) * len(action_set.doses)
+        return min(len(action_set.options) - 1, self._listed(action_set)) * len(action_set.doses)
+
+    def _listed(self, action_set: ActionSet) -> int:
+        """Options that may run out are all kept, beside the shortlist of the others."""
+        stock = action_set.stock
+        return self.shortlist + (0 if stock is None else int((stock >= 0).sum()))
 
     @property
     def baseline(self) -> tuple[int, float] | None:
@@ -119,7 +129,7 @@ class ActionValueModel:
         option = torch.cat([part.option.expand(len(part.level), -1) for part in parts])
         return ActionValues(
             subjects,
-            option[:1] if len(action_set.options) <= self.shortlist + 1 else option,
+            option[:1] if len(action_set.options) <= self._listed(action_set) + 1 else option,
             torch.cat([part.effects for part in parts], 1),
             torch.cat([part.level for part in parts]),
             torch.cat([part.allowed for part in parts]),
@@ -163,6 +173,18 @@ class ActionValueModel:
         level = baseline.flatten(1).T.double()
         return level + level.new_tensor([mixture.centre for mixture in self.models.outcomes])
 
+    def effects_of(self, planned: Log, action_set: ActionSet) -> Tensor:
+        """Of each row's own option and dose; shape (quantities, rows)."""
+
+        def of_chunk(part: Log) -> Tensor:
+            part = self.models.logging.with_features(part)
+            x, option, dose = part.inputs(torch.float32).x, part.option[:, None], part.dose
+            baseline = self._baseline(part, x)
+            return self._effects(part, x, action_set, option, dose[:, None, None], baseline)
+
+        width = 256 + 4 * BASELINE_ACTIONS * self.treats_everyone
+        return torch.cat([of_chunk(planned[r]) for r in chunks(len(planned), width)], 1)[..., 0, 0]
+
     def logged_level(self, subjects: Log) -> Tensor:
         """Each subject's expected outcomes under the baseline; shape (rows, outcomes)."""
         return self._uncentred(self._baseline(subjects, subjects.inputs(torch.float32).x))
@@ -199,13 +221,12 @@ class ActionValueModel:
             for dose in few.split(1)
         ]
         gain = torch.maximum(gains[0], gains[-1])[..., 0].masked_fill_(~allowed, -torch.inf)
-        best = (
-            gain.topk(self.shortlist // len(directions))
-            .indices.movedim(0, 1)
-            .flatten(1)
-            .sort()
-            .values
-        )
+        stocked = option[0, :0]
+        if action_set.stock is not None:
+            stocked = (action_set.stock[1:] >= 0).nonzero()[:, 0].to(x.device)
+            gain[..., stocked] = -torch.inf
+        best = gain.topk(self.shortlist // len(directions)).indices.movedim(0, 1).flatten(1)
+        best = torch.cat([best, stocked.expand(len(best), -1)], 1).sort().values
         repeated = torch.cat([torch.zeros_like(allowed[:, :1]), best[:, 1:] == best[:, :-1]], 1)
         return best + 1, allowed.gather(1, best) & ~repeated
 
@@ -227,7 +248,11 @@ class ActionValueModel:
         )
         if logging.has_control:
             allowed = allowed & torch.stack(logging.arm_support(subjects)).all(0)[:, None]
-        if directions is not None and option.shape[1] > self.shortlist:
+        eligible = subjects.eligible
+        if eligible is not None:
+            eligible = eligible.expand(-1, len(action_set.options) - 1)
+            allowed = allowed & eligible[:, option[0] - 1]
+        if directions is not None and option.shape[1] > self._listed(action_set):
             option, allowed = self._shortlist(subjects, x, action_set, directions, allowed)
         allowed = allowed[..., None]
         if logging.doses:
@@ -247,7 +272,10 @@ class ActionValueModel:
         if self.treats_everyone:
             level[:, : len(baseline)] = self._uncentred(baseline)
             # Everyone must get something, even a subject unlike any in the log.
-            allowed = allowed | ~familiar[:, None, None]
+            is_open = ~familiar[:, None]
+            if eligible is not None:
+                is_open = is_open & eligible.gather(1, option.expand(len(x), -1) - 1)
+            allowed = allowed | is_open[..., None]
         return ActionValues(
             subjects, option, effects, level, allowed.expand_as(effects[0]), familiar
         )

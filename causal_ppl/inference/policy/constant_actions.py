@@ -7,8 +7,9 @@ from torch import Tensor
 
 from causal_ppl.frames.log import Log
 from causal_ppl.inference.policy.action_values import ActionSet, ActionValueModel
-from causal_ppl.inference.policy.allocation import PRICE_LADDER, Limits
+from causal_ppl.inference.policy.allocation import PRICE_LADDER
 from causal_ppl.inference.policy.decision_rule import DecisionRule
+from causal_ppl.inference.policy.limits import Limits
 from causal_ppl.inference.policy.plans import StochasticPlan, mean_of
 from causal_ppl.models.objective import Goal
 
@@ -26,26 +27,37 @@ class ConstantActions:
     effects: Tensor  # (actions, quantities)
     level: Tensor
 
-    def best(self, decision: DecisionRule, limits: Limits, log: Log) -> StochasticPlan:
-        """The best one within the limits, given at random to as many as they allow."""
+    def best(
+        self, decision: DecisionRule, action_set: ActionSet, limits: Limits, log: Log
+    ) -> StochasticPlan:
+        """The best one, given at random to as many as the limits allow, but for the quotas."""
+        assert log.charges is not None
+        effects, goal = self.effects.clone(), decision.goal
+        charges = action_set.charges[self.option] + mean_of(log.charges, log.weight).cpu()
+        effects[:, len(goal.outcomes) : -1] = charges
+        eligible = log.treated.new_ones(len(log), 1) if log.eligible is None else log.eligible
+        place = (self.option - 1).clamp(max=eligible.shape[1] - 1)
+        reach = mean_of(eligible.double(), log.weight).cpu()[place]
         room = limits.amounts / len(log) - limits.weights @ self.level
-        spend = self.effects @ limits.weights.T
-        affordable = (room / spend).where(spend > room, 1.0)
-        treat = torch.cat(
-            [affordable, spend.new_full((len(spend), 1), limits.share or 1.0)], 1
-        ).amin(1)
+        spend = effects @ limits.weights.T
+        shares = [(room / spend).where(spend > room, 1.0), reach.clamp(max=limits.share or 1.0)]
+        if action_set.stock is not None:
+            stock = reach.new_tensor([*limits.stock.rows, len(log)])
+            shares.append(stock[action_set.stock[self.option]] / len(log))
+        treat = torch.column_stack(shares).amin(1)
         if decision.value_model.treats_everyone:
             treat, excess = torch.ones_like(treat), (spend - room).clamp(min=0).sum(1)
-        values = (
-            decision.goal.sign * decision.goal.value((self.effects * treat[:, None]).T)
-        ).nan_to_num(-torch.inf)
+        values = (goal.sign * goal.value((effects * treat[:, None]).T)).nan_to_num(-torch.inf)
         if decision.value_model.treats_everyone:
             values = values.where(excess == excess.min(), -torch.inf)
-        elif decision.goal.objective.is_linear:
+        elif goal.objective.is_linear:
             treat = treat * (values > 0)
         best = values.argmax()
         plan = StochasticPlan.constant(log, self.option[best], self.dose[best])
-        return replace(plan, treat=plan.treat * float(treat[best]))
+        if decision.value_model.treats_everyone:
+            return plan
+        chance = min(float(treat[best] / reach[best].clamp(min=1e-300)), 1.0)
+        return replace(plan, treat=plan.treat * chance * eligible[:, int(place[best])])
 
 
 def survey_constants(

@@ -33,6 +33,20 @@ class DecisionRule:
     calibration: tuple[SpendCurve, ...]  # for each quantity
     pair_columns: tuple[int, ...] = ()
     model_weight: float = 1.0  # of the outcome models' gains; the policy's factors have the rest
+    first_gradient: Tensor | None = None  # what the factors were trained for, if prices changed
+
+    @property
+    def training_gradient(self) -> Tensor:
+        return self.usual_gradient if self.first_gradient is None else self.first_gradient
+
+    @property
+    def relevance(self) -> float:
+        """How much of a mistake about the training objective is one about the present one."""
+        if self.first_gradient is None:
+            return 1.0
+        outcomes = slice(len(self.goal.outcomes))
+        now, then = (self.relative(g)[outcomes] for g in (self.usual_gradient, self.first_gradient))
+        return max(float(now @ then / (then @ then).clamp(min=1e-300)), 0.0)
 
     def relative(self, gradient: Tensor) -> Tensor:
         """The gradient per typical size, scaled so that a typical gain is about one."""
@@ -83,31 +97,43 @@ class DecisionRule:
     def utilities(self, action_values: ActionValues, action_set: ActionSet) -> Utilities:
         """The blend of the outcome models' gains and the factors', less prices on what is spent."""
         params = {key: value.to(action_values.effects) for key, value in self.params.items()}
-        usual = self.choice_among(action_values, action_set, self.usual_gradient)
+        usual = self.choice_among(action_values, action_set, self.training_gradient)
         embedding = self.policy.embed(params, usual.subject)
         disagreement = self.policy.utilities(params, embedding, usual) - usual.gain
 
         def at(gradient: Tensor) -> tuple[Tensor, Tensor]:
             choice = usual
-            if not gradient.equal(self.usual_gradient):
+            if not gradient.equal(self.training_gradient):
                 choice = self.choice_among(action_values, action_set, gradient)
-            weight = (1 - self.model_weight) * self.unpriced(gradient)
+            weight = (1 - self.model_weight) * self.relevance * self.unpriced(gradient)
             blend = choice.gain.add(disagreement, alpha=weight)
             return self.policy.with_users(params, embedding, choice, blend)
 
         return at
 
-    def worth(self, plan: Plan, net: Tensor, gradient: Tensor) -> Tensor:
-        """The utility under `gradient` of each action in a plan that was made at the `net` one."""
-        own = plan.priority - plan.effects @ self.per_unit(net).to(plan.effects)
-        own = own * self.unpriced(gradient) / max(self.unpriced(net), 1e-4)
-        return (plan.effects @ self.per_unit(gradient).to(own) + own).where(plan.treat, 0.0)
+    def priorities(self, whom: Tensor, action: Tensor) -> Tensor:
+        """One scale for both: no action ranks nearer the best than a user's factors put it."""
+        if not self.policy.has_users:
+            return whom
+        best, place = action.flatten(1).max(1, keepdim=True)
+        return whom.minimum(action + (whom.flatten(1).gather(1, place) - best)[..., None])
+
+    def worth(self, priority: Tensor, effects: Tensor, net: Tensor, gradient: Tensor) -> Tensor:
+        """The utility under `gradient` of actions that have this priority at the `net` one."""
+        own = priority - effects @ self.per_unit(net).to(effects)
+        own = own * (self.unpriced(gradient) / max(self.unpriced(net), 1e-4))
+        return effects @ self.per_unit(gradient).to(own) + own
 
     def decide(
         self, action_values: ActionValues, action_set: ActionSet, whom: Tensor, action: Tensor
     ) -> Plan:
         """From `utilities`: the best action for each subject, treating those who gain."""
-        best = action.flatten(1).argmax(1)
+        return self.taking(action_values, action_set, action.flatten(1).argmax(1), whom)
+
+    def taking(
+        self, action_values: ActionValues, action_set: ActionSet, best: Tensor, whom: Tensor
+    ) -> Plan:
+        """The plan with the action at this place in each row's flattened table."""
         rows = torch.arange(len(best), device=best.device)
         slot, dose = best // len(action_set.doses), best % len(action_set.doses)
         possible = action_values.allowed[rows, slot, dose]

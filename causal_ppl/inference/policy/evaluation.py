@@ -1,8 +1,9 @@
 """The value of plans on rows that neither they nor the outcome models were trained on."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -93,12 +94,16 @@ class Evaluator:
         sums = {name: Estimate.weighted_sum(w.tolist(), effects) for name, w in named.items()}
         return sums | {"objective": self.objective(effects), "share": effects[-1]}
 
-    def table(self, plans: Mapping[str, StochasticPlan]) -> Estimates:
+    def only(self, rows: Tensor) -> Evaluator:
+        return replace(self, nuisance=self.nuisance.only(rows))
+
+    def table(self, plans: Mapping[str, StochasticPlan], explain: bool = True) -> Estimates:
         """Every quantity of every plan, and of "learned" less each of the others."""
         values = {name: self.value(plan) for name, plan in plans.items()}
         estimates = {name: self.quantities(value.effects) for name, value in values.items()}
         learned = values["learned"]
-        self._explain(values, estimates["learned"]["objective"])
+        if explain:
+            self._explain(values, estimates["learned"]["objective"])
         for name in [name for name in plans if name != "learned"]:
             other, label = values[name], f"learned - {name}"
             estimates[label] = {
@@ -122,6 +127,37 @@ class Evaluator:
             for column in ("ess", "pareto_k", "model_only", "supported")
         }
         return replace(Estimates.of(rows, index), extra=extra)
+
+    def by_group(
+        self, plans: Mapping[str, StochasticPlan], codes: Tensor, labels: pd.Index
+    ) -> Estimates:
+        """The same per subject of each group, whose weights are balanced within it."""
+        sizes = torch.bincount(codes, minlength=len(labels)).cpu().numpy()
+        tables = [
+            self.only(rows).table({name: plan[rows] for name, plan in plans.items()}, False)
+            for rows in (codes == k for k in np.flatnonzero(sizes).tolist())
+        ]
+        first, count = tables[0].index, len(tables)
+        # With levels in the order of the rows, pandas can look up a policy and a quantity at once.
+        parts = [pd.factorize(first.get_level_values(name)) for name in first.names]
+        index = pd.MultiIndex(
+            [*(own for _, own in parts), labels],
+            [*(own.repeat(count) for own, _ in parts), np.tile(np.flatnonzero(sizes), len(first))],
+            names=[*first.names, labels.name],
+        )
+
+        def joined(part: Callable[[Estimates], Any]) -> np.ndarray:
+            return np.stack([part(table) for table in tables], 1).ravel()
+
+        extra = {name: joined(lambda t, name=name: t.extra[name]) for name in tables[0].extra}  # type: ignore[misc]
+        return Estimates(
+            index,
+            joined(lambda t: t.estimate),
+            joined(lambda t: t.sd),
+            joined(lambda t: t.df),
+            (joined(lambda t: t.bounds[0]), joined(lambda t: t.bounds[1])),
+            extra=extra | {"rows": np.tile(sizes[sizes > 0], len(first))},
+        )
 
     def _explain(self, values: Mapping[str, Value], objective: Estimate) -> None:
         for name, value in values.items():

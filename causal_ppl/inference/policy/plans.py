@@ -59,6 +59,7 @@ class Recipients(PerRow):
     subject: Tensor | None
     profile: Tensor  # a hash of everything that a decision may read
     label: Tensor
+    groups: Tensor | None
 
     @classmethod
     def of(cls, subjects: Log) -> Recipients:
@@ -70,6 +71,7 @@ class Recipients(PerRow):
             subjects.subject,
             hashes if subjects.subject is None else hashes ^ subjects.subject,
             torch.arange(len(subjects)).to(hashes) if subjects.label is None else subjects.label,
+            subjects.groups,
         )
 
     def tie_order(self) -> Tensor:
@@ -98,7 +100,14 @@ class StochasticPlan(PerRow):
     @classmethod
     def before_the_lot(cls, plan: Plan, subjects: Log) -> StochasticPlan:
         """Subjects that differ only in their luck at a tie share its outcome alike."""
-        keys = (Recipients.of(subjects).profile, plan.option, plan.dose)
+        groups = () if subjects.groups is None else subjects.groups.T
+        keys = (
+            Recipients.of(subjects).profile,
+            plan.option,
+            plan.dose,
+            plan.priority.isfinite(),
+            *groups,
+        )
         tie = torch.from_numpy(ranks((key.cpu() for key in keys), len(plan))).to(plan.option)
         treated, mass = (torch.bincount(tie, subjects.weight * t) for t in (plan.treat, 1))
         return cls((treated / mass)[tie], plan.option, plan.dose)
@@ -109,7 +118,14 @@ class StochasticPlan(PerRow):
         mass = (log.weight * plan.treat if plan.treat.any() else log.weight).cumsum(0)
         evenly = (log.shuffle(rng) + 0.5).double() / len(log) * mass[-1]
         source, share = torch.searchsorted(mass, evenly), mean_of(plan.treat.double(), log.weight)
-        return cls(share.expand(len(log)), plan.option[source], plan.dose[source])
+        treat, option = share.expand(len(log)), plan.option[source]
+        if log.eligible is not None and share < 1:
+            is_open = log.eligible.gather(
+                1, (option[:, None] - 1).clamp(max=log.eligible.shape[1] - 1)
+            )
+            reach = mean_of(is_open[:, 0].double(), log.weight).clamp(min=1e-300)
+            treat = is_open[:, 0] * (share / reach).clamp(max=1)
+        return cls(treat, option, plan.dose[source])
 
 
 def mean_of(values: Tensor, weight: Tensor) -> Tensor:

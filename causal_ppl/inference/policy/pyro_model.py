@@ -1,5 +1,7 @@
 """A fitted policy as a Pyro model."""
 
+from dataclasses import replace
+
 from pyro.nn import PyroModule
 
 from causal_ppl.frames.log import Log
@@ -27,6 +29,7 @@ class PolicyModel(PyroModule):
         if log is None:
             raise ValueError("A loaded model holds no rows. Call it with `estimator.encode(data)`.")
         decision, action_set = trained.decision, trained.action_set
+        decision = replace(decision, usual_gradient=decision.training_gradient)
         if self._prepared is None or self._prepared[0] is not log:
             doubly_robust = decision.model_weight > 0
             recorder = Recorder(decision, action_set, trained.columns, doubly_robust)

@@ -7,7 +7,9 @@ prices lie. The next trial is the centre of what is left; with one budget, that 
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from scipy.optimize import linprog
+from torch import Tensor
 
 TRIALS = 40  # for each budget, at most
 PRECISION = 3e-5  # on the simplex, which prices from zero to infinity are mapped to
@@ -46,3 +48,28 @@ class PriceSearch:
         found = linprog(-np.eye(count + 1)[-1], table, limits / lengths, bounds=(None, None))
         active = np.flatnonzero(found.ineqlin.marginals[: len(own)] < 0).tolist()
         return found.x[:-1], found.x[-1], active
+
+
+def surrounding_nets(
+    spend: Callable[[Tensor], np.ndarray],
+    gradient: Tensor,
+    steps: Tensor,
+    allowances: list[np.ndarray],
+    takes_all: bool,
+) -> list[Tensor]:
+    """Net gradients around those at which `spend` meets each allowance; the leanest last.
+
+    `steps` are what a price of one on each budget takes off the gradient.
+    """
+    searches, found = {}, {}
+    for allowance in allowances:
+        sign = -1 if takes_all and spend(gradient) <= allowance else 1
+
+        def signed(prices: np.ndarray, sign: int = sign) -> np.ndarray:
+            return sign * spend(gradient - sign * torch.from_numpy(prices) @ steps)
+
+        if sign not in searches:
+            searches[sign] = PriceSearch(signed, len(steps))
+        for trial in searches[sign].around(sign * allowance):
+            found[sign, trial] = sign * searches[sign].prices[trial]
+    return [gradient - torch.from_numpy(p) @ steps for p in sorted(found.values(), key=sum)]

@@ -12,8 +12,9 @@ import torch
 
 from causal_ppl.frames.log import Log
 from causal_ppl.inference.estimation.nuisance import Nuisance
-from causal_ppl.inference.policy.allocation import Allocator, Limits
+from causal_ppl.inference.policy.allocation import Allocator
 from causal_ppl.inference.policy.evaluation import Evaluator
+from causal_ppl.inference.policy.limits import Limits
 from causal_ppl.inference.policy.plans import Plan, StochasticPlan, mean_of
 from causal_ppl.inference.policy.spend_curves import CAUTION, SpendCurve
 from causal_ppl.inference.policy.trained_policy import TrainedPolicy
@@ -43,12 +44,12 @@ def _curve(policy: TrainedPolicy, evaluator: Evaluator, outcome: int) -> SpendCu
     allocator = replace(allocator, decision=replace(decision, calibration=(curve,) * own.shape[1]))
     trials, gradient = allocator.trials(allocator.sample(subjects, 0.2)), decision.usual_gradient
     least, most = trials.spend(-own[0]), trials.spend(gradient)
-    nets = [trials.nets(gradient, [least + rung * (most - least)])[0] for rung in LADDER]
-    if most <= 0:  # only other limits could lead a plan to spend this, so try one that does
-        nets = [own[0]]
+    nets = [own[0]]  # if only other limits could lead a plan to spend this, try one that does
+    if most > 0:
+        nets = [trials.nets(gradient, [least + rung * (most - least)])[0] for rung in LADDER]
     points = {}
     for plan in allocator.plans_at(subjects, [*nets, gradient]):
-        predicted = float(mean_of(allocator.spend(plan)[:, 0], subjects.weight))
+        predicted = float(mean_of(allocator.ledger.spend(plan)[:, 0], subjects.weight))
         if predicted > 0 and predicted not in points:
             points[predicted] = _ratio(plan, predicted, evaluator, subjects, outcome)
     if not points:  # nothing was spent, so nothing is known

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from causal_ppl.frames.log import KnownPropensities, Log
 from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.inference.policy.action_values import ActionSet
-from causal_ppl.inference.policy.allocation import Allocator, Limits
+from causal_ppl.inference.policy.allocation import Allocator
 from causal_ppl.inference.policy.constant_actions import ConstantActions
 from causal_ppl.inference.policy.decision_rule import DecisionRule
+from causal_ppl.inference.policy.limits import Limits
 from causal_ppl.inference.policy.plans import Plan
 
 
@@ -25,11 +26,11 @@ class TrainedPolicy:
         """What the policy may read of a log."""
         return acting_view(log, self.columns)
 
+    def allocator(self, limits: Limits | None = None) -> Allocator:
+        return Allocator(self.decision, self.action_set, limits or Limits.unlimited(self.decision))
+
     def plan(self, log: Log, limits: Limits | None = None) -> Plan:
-        allocator = Allocator(
-            self.decision, self.action_set, limits or Limits.unlimited(self.decision)
-        )
-        return allocator.plan(self.subjects(log))[0]
+        return self.allocator(limits).plan(self.subjects(log))[0]
 
 
 def acting_view(log: Log, columns: tuple[int, ...] | None) -> Log:
