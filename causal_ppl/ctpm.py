@@ -27,7 +27,7 @@ from causal_ppl.inference.policy.learner import PolicyLearner
 from causal_ppl.models.doses import DOSE_LIKELIHOODS
 from causal_ppl.models.objective import Goal, Objective
 from causal_ppl.models.policy import PolicyFactor
-from causal_ppl.queries import decisions, policy_checks, repricing, rules
+from causal_ppl.queries import decisions, policy_checks, repricing, rules, values
 from causal_ppl.queries.analysis import Analysis, Split, Training
 from causal_ppl.runtime import default_modes, progress_bar, taking_notes
 
@@ -89,11 +89,11 @@ class CTPM(Estimator):
     freeze = method(frozen.freeze)
     rules = method(rules.rules)
     spend = method(decisions.spend)
-    evaluate = method(decisions.evaluate)
-    curves = method(decisions.curves)
+    evaluate = method(values.evaluate)
+    curves = method(values.curves)
     dose_response = method(decisions.dose_response)
     embed = method(decisions.embed)
-    score = method(decisions.score)
+    score = method(values.score)
     heterogeneity = method(policy_checks.heterogeneity)
     sensitivity = method(policy_checks.sensitivity)
     to_arviz = method(policy_checks.to_arviz)

@@ -12,7 +12,7 @@ from causal_ppl.base import Estimator
 from causal_ppl.ctpm import CTPM
 from causal_ppl.frames.table import as_table, require_choice
 from causal_ppl.nester import NESTER
-from causal_ppl.queries import checks, decisions, effect_checks, policy_checks
+from causal_ppl.queries import checks, effect_checks, policy_checks, values
 from causal_ppl.reporting import charts
 from causal_ppl.reporting.formulas import Formula
 from causal_ppl.reporting.program_tree import program_tree
@@ -191,5 +191,5 @@ def embeddings(model: CTPM, ax: "Axes | None" = None, *, data: Any = None) -> "A
     places = np.arange(len(table)) if data is not None else analysis.trained.rows.source
     shown = table.take(places[:: max(1, -(-len(places) // EMBEDDED_ROWS))])
     embedded = model.embed(shown)
-    score = model.recommend(shown, share=decisions.needed_share(analysis)).score
+    score = model.recommend(shown, share=values.needed_share(analysis)).score
     return charts.embeddings(_axes(ax), embedded, score)

@@ -5,6 +5,7 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
+from fixtures import campaign
 
 from causal_ppl.inference.estimation import cross_fitting
 
@@ -19,3 +20,8 @@ def refits(request):
             patch.setattr(cross_fitting, "MANY_ROWS", 0)
             patch.setattr(cross_fitting, "FEWER_SPLITS", 1)
         yield
+
+
+@pytest.fixture(scope="session")
+def channels():
+    return campaign.learn(campaign.subjects(2_500, logged=True))

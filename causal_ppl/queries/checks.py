@@ -129,7 +129,7 @@ def sensitivity_table(
     benchmark: Any,
     strengths: tuple[float, float],
     prob: float,
-    key: tuple,
+    key: tuple | None,
     effects: Callable[[], list[tuple[Contrast, Estimate]]],
 ) -> pd.DataFrame:
     sensitivity.check_strengths(cf_y=strengths[0], cf_d=strengths[1])
@@ -143,7 +143,8 @@ def sensitivity_table(
         return sensitivity.elements(effects(), analysis.schema.covariates, named)
 
     columns = None if named is None else tuple(named.values())
-    elements = analysis.summary(data, ("sensitivity", columns, *key), compute)
+    key = None if key is None else ("sensitivity", columns, *key)
+    elements = analysis.summary(data, key, compute)
     return sensitivity.bounds_table(*elements, *strengths, prob)
 
 

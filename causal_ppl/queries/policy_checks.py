@@ -1,6 +1,7 @@
 """Diagnostics, the ArviZ export and the report of a fitted CTPM."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,24 +10,24 @@ import pandas as pd
 import torch
 
 from causal_ppl.diagnostics import arviz_export
-from causal_ppl.diagnostics.contrasts import Contrast
+from causal_ppl.diagnostics.contrasts import Contrast, Unavailable
 from causal_ppl.frames.rows import Rows
 from causal_ppl.inference.estimation.estimates import (
     Estimate,
     Estimates,
 )
-from causal_ppl.queries import checks, decisions
-from causal_ppl.queries.decisions import (
-    Trial,
-    decision_of,
-    needed_share,
-)
+from causal_ppl.queries import checks, decisions, values
+from causal_ppl.queries.decisions import decision_of
+from causal_ppl.queries.outline import outline
 from causal_ppl.queries.requests import PolicyAnalysis, Request
-from causal_ppl.reporting import pages, recommendations
+from causal_ppl.queries.values import Trial, needed_share
+from causal_ppl.reporting import pages, policy_findings, recommendations
 from causal_ppl.reporting.report import policy_report
 
 if TYPE_CHECKING:
     from xarray import DataTree
+
+STRENGTH = 0.03  # of a hidden confounder, unless another is asked for
 
 
 def summarised(analysis: PolicyAnalysis, share: Any = None, budget: Any = None) -> Request:
@@ -62,8 +63,8 @@ def sensitivity(
     data: Any = None,
     *,
     benchmark: Any = None,
-    cf_y: float = 0.03,
-    cf_d: float = 0.03,
+    cf_y: float = STRENGTH,
+    cf_d: float = STRENGTH,
     share: float | None = None,
     budget: Mapping[Hashable, float] | None = None,
     prob: float = 0.95,
@@ -73,8 +74,19 @@ def sensitivity(
     `data`, `share` and `budget` are as for `evaluate`; an objective that needs a limit gets a
     share of 0.2 by default. The rest is as for `NESTER.sensitivity`.
     """
-    request, decision = summarised(analysis, share, budget), decision_of(analysis)
-    campaign = request.campaign(analysis)
+    request = summarised(analysis, share, budget)
+    return _sensitivity(analysis, data, prob, request, benchmark, (cf_y, cf_d))
+
+
+def _sensitivity(
+    analysis: PolicyAnalysis,
+    data: Any,
+    prob: float,
+    request: Request,
+    benchmark: Any = None,
+    strengths: tuple[float, float] = (STRENGTH, STRENGTH),
+) -> pd.DataFrame:
+    campaign, decision = request.campaign(analysis), decision_of(analysis)
 
     def bounded() -> list[tuple[Contrast, Estimate]]:
         trial = Trial.of(analysis, data, campaign)
@@ -85,22 +97,27 @@ def sensitivity(
         contrast = Contrast.planned(trial.evaluator, plan, gradient)
         return [(contrast, objective if value.supported else objective.unbounded())]
 
-    key = request.key or ()
-    return checks.sensitivity_table(analysis, data, benchmark, (cf_y, cf_d), prob, key, bounded)
+    return checks.sensitivity_table(
+        analysis, data, benchmark, strengths, prob, request.key, bounded
+    )
 
 
 def dose_shares(
     analysis: PolicyAnalysis, data: Any = None, share: Any = None, budget: Any = None
 ) -> pd.DataFrame:
-    doses, request = decisions.doses_of(analysis), summarised(analysis, share, budget)
-    limits = request.campaign(analysis).allocator.limits
+    return _dose_shares(analysis, data, summarised(analysis, share, budget))
+
+
+def _dose_shares(analysis: PolicyAnalysis, data: Any, request: Request) -> pd.DataFrame:
+    doses, campaign = decisions.doses_of(analysis), request.campaign(analysis)
 
     def compute() -> pd.DataFrame:
-        rows = analysis.rows(data)
-        plan = analysis.fitted.policy.plan(rows.log, limits.scaled(len(rows.log) / rows.offered))
-        return recommendations.dose_shares(rows.log, plan, doses)
+        rows, policy = analysis.rows(data), analysis.fitted.policy
+        log = campaign.logged(rows)
+        plan = campaign.prorated(policy, log, rows).plan(policy.subjects(log))[0]
+        return recommendations.dose_shares(log, plan, doses)
 
-    return analysis.summary(data, ("dose_shares", *(request.key or ())), compute)
+    return analysis.summary(data, request.key and ("dose_shares", *request.key), compute)
 
 
 def dose_gains(analysis: PolicyAnalysis, data: Any = None) -> Estimates:
@@ -125,7 +142,7 @@ def to_arviz(
     interval has NaN draws. `data`, `share` and `budget` are as for `sensitivity`.
     """
     arviz_export.check_size(draws)
-    value = decisions.plan_values(analysis, data, summarised(analysis, share, budget))
+    value = values.plan_values(analysis, data, summarised(analysis, share, budget))
     export = arviz_export.Export(1, draws, np.random.default_rng(analysis.fitted.seed))
     export.add_estimates("value", value, "policy", "quantity")
     return export.tree(inference="bootstrap")
@@ -137,28 +154,35 @@ def report(
     *,
     share: float | None = None,
     budget: Mapping[Hashable, float] | None = None,
+    capacity: Mapping[Any, int] | None = None,
+    eligible: Any = None,
+    at_most: Mapping[Hashable, Mapping[Any, int]] | None = None,
+    at_least: Mapping[Hashable, Mapping[Any, int]] | None = None,
     prob: float = 0.95,
 ) -> pages.Report:
-    """The plan's value in sentences, then the evidence. It displays, and has `save(path)`.
+    """Who gets what and what that is worth, then the evidence. It displays, and has `save(path)`.
 
-    `data`, `share` and `budget` are as for `sensitivity`.
+    `data`, `share` and `budget` are as for `sensitivity`, and the other limits as for `evaluate`.
     """
     share, decision, doses = needed_share(analysis, share, budget), decision_of(analysis), None
-    value = decisions.evaluate(analysis, data, share=share, budget=budget, prob=prob)
+    request = Request(share, budget, capacity, eligible, at_most, at_least)
+    value, described = values.plan_values(analysis, data, request).table(prob), None
+    with suppress(Unavailable):  # a file of the first format has none
+        described = outline(analysis, data, request)
     if analysis.schema.actions.doses is not None:
-        doses = dose_shares(analysis, data, share, budget), dose_gains(analysis, data).table(prob)
-    limits = [f"a share of {share:g}"] if share is not None else []
-    limits += [f"a budget of {amount:,.10g} on {name}" for name, amount in (budget or {}).items()]
-    tests = heterogeneity, partial(sensitivity, share=share, budget=budget)
+        doses = _dose_shares(analysis, data, request), dose_gains(analysis, data).table(prob)
+    count, is_split = analysis.fitted.row_count, data is None
+    if data is not None:
+        rows = analysis.rows(data)
+        count, is_split = rows.offered, analysis.held_out(rows)[0][1] is not analysis.fitted
+    tests = heterogeneity, partial(_sensitivity, request=request)
     return policy_report(
-        value,
-        None
-        if decision.value_model.treats_everyone
-        else decisions.curves(analysis, data, prob=prob),
+        policy_findings.Outcome(
+            value, described, count, is_split, decision, _baseline_name(analysis)
+        ),
+        None if decision.value_model.treats_everyone else values.curves(analysis, data, prob=prob),
         doses,
-        decision.goal,
-        _baseline_name(analysis),
-        limits,
+        request.campaign(analysis).allocator.limits.described(decision.goal),
         checks.gather(analysis, data, prob, tests, _choices(analysis)),
     )
 
@@ -204,12 +228,13 @@ def card(analysis: PolicyAnalysis, title: str) -> str:
 
 def store_summaries(analysis: PolicyAnalysis) -> None:
     own: list[Callable] = [
-        partial(decisions.plan_values, data=None, request=summarised(analysis)),
+        partial(values.plan_values, data=None, request=summarised(analysis)),
+        partial(outline, data=None, request=summarised(analysis)),
         heterogeneity,
         sensitivity,
     ]
     if not decision_of(analysis).value_model.treats_everyone:
-        own.append(decisions.curves)
+        own.append(values.curves)
     if analysis.schema.actions.doses is not None:
         own += [dose_shares, dose_gains]
     checks.store_summaries(analysis, *own)

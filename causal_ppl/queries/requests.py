@@ -9,7 +9,7 @@ from torch import Tensor
 from causal_ppl.frames import plans
 from causal_ppl.frames.actions import Actions
 from causal_ppl.frames.log import Log
-from causal_ppl.frames.restrictions import Quota, Restrictions, read_quotas, read_stock
+from causal_ppl.frames.restrictions import Restrictions, read_quotas, read_stock
 from causal_ppl.frames.rows import Rows
 from causal_ppl.frames.table import as_table
 from causal_ppl.frames.treatments import read_doses
@@ -19,6 +19,7 @@ from causal_ppl.inference.policy.allocation import Allocator
 from causal_ppl.inference.policy.decision_rule import DecisionRule
 from causal_ppl.inference.policy.limits import Limits
 from causal_ppl.inference.policy.plans import Plan
+from causal_ppl.inference.policy.trained_policy import TrainedPolicy
 from causal_ppl.queries.analysis import Analysis
 from causal_ppl.reporting.recommendations import PlanTables
 
@@ -98,15 +99,19 @@ class Campaign:
     def table(self, index: pd.Index, plan: Plan, gradient: Tensor) -> pd.DataFrame:
         return self.tables.of(index, plan, gradient)
 
-    def prorated_quotas(self, part: Log, whole: Rows) -> tuple[Quota, ...]:
-        """For some of the rows."""
-        self.restrictions.require_groups(every := self.logged(whole).groups)
-        assert part.groups is not None and every is not None
-        distinct = len(whole.log) / whole.offered
-        return tuple(
-            quota.scaled(distinct * quota.sizes(part.groups[:, k]) / quota.sizes(every[:, k]))
-            for k, quota in enumerate(self.restrictions.quotas)
-        )
+    def prorated(self, policy: TrainedPolicy, part: Log, whole: Rows) -> Allocator:
+        """For a policy on some `logged` rows of the whole. Each quota goes by its own group."""
+        asked, distinct = self.allocator, len(whole.log) / whole.offered
+        limits = asked.limits.scaled(len(part) / whole.offered)
+        if part.groups is not None and (every := self.logged(whole).groups) is not None:
+            self.restrictions.require_groups(every)
+            quotas = (
+                own.scaled(distinct * own.sizes(part.groups[:, k]) / own.sizes(every[:, k]))
+                for k, own in enumerate(asked.limits.quotas)
+            )
+            limits = replace(limits, quotas=tuple(quotas))
+        action_set = replace(policy.action_set, stock=asked.action_set.stock)
+        return Allocator(policy.decision, action_set, limits)
 
     def read(self, data: Any, counted: bool = False) -> tuple[pd.Index, Log]:
         """Subjects. Those that are `counted`, or are under a limit, have weights and labels."""

@@ -18,8 +18,8 @@ from causal_ppl.inference.policy import trees
 from causal_ppl.inference.policy.allocation import Allocator
 from causal_ppl.inference.policy.distillation import MOST_ROWS, ActionTree, distilled
 from causal_ppl.inference.policy.plans import Recipients, mean_of
-from causal_ppl.queries.decisions import Trial, logged_under
 from causal_ppl.queries.requests import Campaign, PolicyAnalysis, Request
+from causal_ppl.queries.values import Trial, logged_under
 from causal_ppl.reporting import conditions
 from causal_ppl.reporting.decision_rules import DecisionRules
 
@@ -52,8 +52,8 @@ class Binned:
     def tree(self, allocator: Allocator, max_leaves: int) -> ActionTree:
         return distilled(allocator, self.subjects, self.bins, self.codes, max_leaves)
 
-    def rules(self, tree: ActionTree) -> list[str]:
-        return [conditions.text(self.bins, own) for own in trees.conditions(tree.tree)]
+    def rules(self, tree: trees.Tree) -> list[str]:
+        return [conditions.text(self.bins, own) for own in trees.conditions(tree)]
 
 
 def rules(
@@ -103,14 +103,12 @@ def rules(
 
     rows = analysis.rows(data)
     held, fitted = analysis.held_out(rows)[0]
-    asked, policy = campaign.allocator.limits, fitted.policy
-    campaign = replace(
-        campaign, allocator=policy.allocator(asked.scaled(len(rows.log) / rows.offered))
-    )
+    policy, asked = fitted.policy, campaign
+    campaign = replace(asked, allocator=asked.prorated(policy, rows.log, rows))
     binned = Binned.of(analysis, policy.subjects(rows.log), rows.table, rows.source)
     tree = binned.tree(campaign.allocator, int(max_leaves))
     held = held.only(torch.arange(len(held.log), device=analysis.device) < VALUED_ROWS)
-    trial = Trial.on(analysis, rows, held, fitted, Request(share, budget).campaign(analysis))
+    trial = Trial.on(analysis, rows, held, fitted, asked)
     whose = "final policy" if fitted is analysis.fitted else "policy from the training split"
     note = f"They follow the {whose}. Gains come from {len(held.log):,} rows that chose neither."
     valued = _valued(trial, tree, binned.codes[:, rows.place[held.source]], prob)
@@ -159,7 +157,11 @@ def _result(
         predicted[leaf] = mean_of(effects.T.double(), few.weight).cpu() @ tree.gradient
     actions = campaign.tables.actions_alone(option, dose)
     sizes = pd.DataFrame({"rows": (shares * count).round().astype(int), "share": shares})
-    parts = [pd.DataFrame({"rule": binned.rules(tree)}), actions, sizes.assign(predicted=predicted)]
+    parts = [
+        pd.DataFrame({"rule": binned.rules(tree.tree)}),
+        actions,
+        sizes.assign(predicted=predicted),
+    ]
     table = pd.concat([*parts, *(valued or ())[:1]], axis=1)
     table.index = pd.RangeIndex(1, len(table) + 1, name="leaf")
     return DecisionRules(table, valued and valued[1], note, binned.bins, tree.tree, actions)

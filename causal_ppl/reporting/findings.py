@@ -13,11 +13,6 @@ from causal_ppl.inference.assignment.overlap import POOR_OVERLAP
 FRAGILE = 0.03  # a robustness value below this is small, whatever the benchmarks say
 UNRELIABLE_K = 0.7
 MOST_LISTED = 4
-_RIVALS = {
-    "best_constant": "the best single action for all",
-    "random": "the same actions dealt out at random",
-    "everyone": "treating everyone with no limit",
-}
 
 
 def figure(value: float) -> str:
@@ -40,19 +35,19 @@ def label(value: Any) -> str:
     return f"{float(f'{value:.4g}'):.12g}" if isinstance(value, float) else str(value)
 
 
-def _listed(values: Iterable[Any], between: str = ", ") -> str:
+def listed(values: Iterable[Any], between: str = ", ") -> str:
     names = [*dict.fromkeys(map(label, values))]
     more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
     return between.join(names[:MOST_LISTED]) + more
 
 
-def _interval(row: Any, prob: float) -> str:
+def interval_of(row: Any, prob: float) -> str:
     if not math.isfinite(row.sd):
         return "the log supports no interval"
     return f"{100 * prob:g}% interval {figure(row.lower)} to {figure(row.upper)}"
 
 
-def _direction(row: Any) -> int:
+def direction_of(row: Any) -> int:
     return int(row.lower > 0) - int(row.upper < 0)
 
 
@@ -64,12 +59,12 @@ def average_effects(
         table = table.iloc[[table.estimate.argmin(), table.estimate.argmax()]]
     for row in table.itertuples():
         change = f"Setting {table.index.name} to {label(row.Index)} instead of {label(control)}"
-        size, interval = figure(row.estimate), _interval(row, prob)
+        size, interval = figure(row.estimate), interval_of(row, prob)
         yield {
             1: f"{change} raises {outcome} by {size} on average ({interval}).",
             -1: f"{change} lowers {outcome}: the average effect is {size} ({interval}).",
             0: f"{change} has no clear effect on {outcome}: {size} on average ({interval}).",
-        }[_direction(row)]
+        }[direction_of(row)]
 
 
 def disagreement(table: pd.DataFrame, model_means: Any) -> Iterator[str]:
@@ -89,31 +84,6 @@ def disagreement(table: pd.DataFrame, model_means: Any) -> Iterator[str]:
         )
 
 
-def policy_value(table: pd.DataFrame, sign: float, baseline: str, prob: float) -> Iterator[str]:
-    """The plan's value, and whether it beats each simple policy that differs from it."""
-    objective = table.xs("objective", level="quantity")
-    learned, share = objective.loc["learned"], table.xs("share", level="quantity").estimate
-    if share["learned"] == 0:
-        yield "The learned policy treats nobody: no subject is worth treating, or fits the limits."
-        return
-    verdict = {1: "", -1: " That is a loss.", 0: " That is not a clear gain."}
-    yield (
-        f"On held-out rows, the learned policy treats {percent(share['learned'])} of subjects, and "
-        f"its objective is {figure(learned.estimate)} against {baseline} "
-        f"({_interval(learned, prob)})." + verdict[int(sign) * _direction(learned)]
-    )
-    verbs = {1: "beats", -1: "does worse than", 0: "is not significantly different from"}
-    for name, rival in _RIVALS.items():
-        gap = objective.loc[f"learned - {name}"]
-        if gap.estimate != 0:
-            yield (
-                f"It {verbs[int(sign) * _direction(gap)]} {rival}: the difference is "
-                f"{figure(gap.estimate)} ({_interval(gap, prob)})."
-            )
-        elif name == "best_constant":
-            yield "It is the same as giving one action to all whom it treats."
-
-
 def variation(heterogeneity: pd.DataFrame, subject: str, prob: float) -> str:
     """Rests on the Qini test alone, corrected for the number of contrasts."""
     tests = heterogeneity.loc["rate"].xs("qini", level="term")
@@ -131,7 +101,7 @@ def variation(heterogeneity: pd.DataFrame, subject: str, prob: float) -> str:
             f"Held-out rows do not show that {subject} varies between subjects as predicted{test}. "
             "More rows might find differences."
         )
-    which = f" for {_listed(found.index)}" * (len(tests) > 1)
+    which = f" for {listed(found.index)}" * (len(tests) > 1)
     test = "p < 0.001" if found.min() < 0.001 else f"p = {found.min():.2g}"
     return (
         f"{subject.capitalize()} varies between subjects{which}: on held-out rows, it is larger "
@@ -143,7 +113,7 @@ def poor_overlap(overlap: pd.DataFrame) -> Iterator[str]:
     flagged = overlap[overlap.flagged]
     if flagged.empty:
         return
-    actions = _listed(f"{column} = {label(action)}" for column, action in flagged.index)
+    actions = listed(f"{column} = {label(action)}" for column, action in flagged.index)
     causes = [f"as few as {flagged.ess.min():,.0f} effective rows stand for such an action"]
     if (unsupported := flagged.unsupported.max()) > MAX_UNSUPPORTED:
         causes.append(f"up to {percent(unsupported)} of subjects almost never get one")
@@ -156,7 +126,7 @@ def poor_overlap(overlap: pd.DataFrame) -> Iterator[str]:
 def imbalance(balance: pd.DataFrame) -> Iterator[str]:
     flagged = balance[balance.flagged].after.abs().sort_values(ascending=False)
     if len(flagged):
-        names = _listed(flagged.index.get_level_values("covariate"))
+        names = listed(flagged.index.get_level_values("covariate"))
         yield (
             f"Weighting leaves {names} out of balance (by up to {flagged.iloc[0]:.2f}), so the "
             "outcome model has to adjust for the rest."
@@ -178,9 +148,9 @@ def confounding(sensitivity: pd.DataFrame) -> tuple[bool, str]:
     )
     likes = rows.drop(["none", "given"]).rename(lambda name: name.removeprefix("like "))
     if not likes.holds.all():
-        text += f" One as strong as {_listed(likes.index[~likes.holds], ' or ')} could do that."
+        text += f" One as strong as {listed(likes.index[~likes.holds], ' or ')} could do that."
     elif len(likes):
-        text += f" One as strong as {_listed(likes.index, ' or ')} could not."
+        text += f" One as strong as {listed(likes.index, ' or ')} could not."
     return not likes.holds.all() or rows.robustness_interval.iloc[0] < FRAGILE, text
 
 

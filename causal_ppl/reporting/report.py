@@ -8,10 +8,10 @@ import pandas as pd
 from causal_ppl.diagnostics.contrasts import Unavailable
 from causal_ppl.inference.assignment.overlap import POOR_OVERLAP
 from causal_ppl.inference.policy.curves import Curves
-from causal_ppl.models.objective import Goal
 from causal_ppl.reporting import charts, findings
 from causal_ppl.reporting.formulas import Formula
 from causal_ppl.reporting.pages import Picture, Report, Section
+from causal_ppl.reporting.policy_findings import Outcome
 from causal_ppl.reporting.program_tree import program_tree
 
 _ESTIMATE = ["estimate", "sd", "lower", "upper"]
@@ -173,21 +173,21 @@ def effect_report(
 
 
 def policy_report(
-    value: pd.DataFrame,
+    outcome: Outcome,
     curves: Curves | None,
     doses: tuple[pd.DataFrame, pd.DataFrame] | None,
-    goal: Goal,
-    baseline: str,
     limits: Sequence[str],
     checks: Checks,
 ) -> Report:
     """CTPM's report. `doses` are the shares given each dose, and the gain at each."""
+    value, goal, baseline = outcome.value, outcome.decision.goal, outcome.baseline
     objective = value.xs("objective", level="quantity")
+    whose = "the policy from the training split" if outcome.is_split else "the final policy"
     paired = objective.index.str.startswith("learned - ")
     sections = [
         Section(
             "The policy beside simple ones",
-            f"Against {baseline}, on rows that the policy was not trained on. Of the simple "
+            f"Of {whose}, against {baseline}, on rows that it was not trained on. Of the simple "
             "policies, “everyone” gives each subject the learned action, with no limit; "
             "“best_constant” gives one action; “random” deals the learned actions out by chance.",
             [
@@ -195,12 +195,22 @@ def policy_report(
                 _forest(objective[paired], "Paired differences", "objective"),
             ],
             objective[[*_ESTIMATE, "ess", "supported"]],
-            {"Each outcome under the learned policy": value.loc["learned"][_ESTIMATE]},
+            {
+                "Each outcome under the learned policy": value.loc["learned"][_ESTIMATE],
+                "The same in total": outcome.totals,
+            },
         )
     ]
+    if outcome.outline is not None:
+        text = (
+            "Groups that the final policy treats alike: each one's share of subjects, the share of "
+            "it that is treated, and its commonest candidate and median dose where there are any."
+        )
+        groups, mix = outcome.outline
+        sections.insert(0, Section("Who gets what", text, (), groups, {"The mix of actions": mix}))
     if curves is not None:
         drawn = [charts.atetp, *[charts.cost_curve] * (curves.cost is not None)]
-        text = "What is gained as more subjects are treated, in the policy's order."
+        text = f"What is gained as more subjects are treated, in the order of {whose}."
         pictures = [Picture.of(chart, curves) for chart in drawn]
         sections.append(Section("How many to treat", text, pictures, curves.areas.dropna()))
     if doses is not None:
@@ -208,9 +218,12 @@ def policy_report(
             Picture.of(charts.doses, doses[0]),
             Picture.of(charts.dose_response, doses[1], "gain in the objective"),
         ]
-        text = "The doses that the policy gives, and the mean gain if all subjects got one dose."
+        text = (
+            "The doses that the final policy gives, and the mean gain if all subjects got one "
+            f"dose, with the candidates of {whose}."
+        )
         sections.append(Section("How much to give", text, pictures))
-    cautions, within = [], f", within {' and '.join(limits)}" if limits else ""
+    cautions, within = [], f", within {findings.listed(limits, ' and ')}" if limits else ""
     if not objective.supported["learned"]:
         cautions.append(
             "The log holds too few rows with the policy's actions to measure its value."
@@ -218,7 +231,7 @@ def policy_report(
     return checks.report(
         f"A policy to {'maximise' if goal.sign > 0 else 'minimise'} {goal.objective!r}{within}",
         "the gain",
-        [*findings.policy_value(value, goal.sign, baseline, checks.prob)],
+        outcome.sentences(checks.prob),
         cautions,
         sections,
     )

@@ -55,7 +55,7 @@ def test_a_saving_that_is_real_pays_for_other_rows():
 
 
 @pytest.fixture(scope="module")
-def channels():
+def two_arms():
     rng, log = subjects(2_500)
     log["t"] = rng.choice(["none", "call", "mail"], len(log))
     log = log.assign(calls=(log.t == "call") * 1.0, mails=(log.t == "mail") * 1.0)
@@ -71,12 +71,12 @@ def best_total(gain, uses, room):
 
 
 @pytest.mark.parametrize("share", [1.0, 0.25])
-def test_limits_are_met_together_in_any_order_as_a_linear_program_would(channels, share):
+def test_limits_are_met_together_in_any_order_as_a_linear_program_would(two_arms, share):
     budget = {"calls": 150, "mails": 600}
-    plan = channels.recommend(NEW, budget=budget, share=share)
-    turned = channels.recommend(NEW, budget=dict(reversed(budget.items())), share=share)
+    plan = two_arms.recommend(NEW, budget=budget, share=share)
+    turned = two_arms.recommend(NEW, budget=dict(reversed(budget.items())), share=share)
     pd.testing.assert_frame_equal(plan, turned)
-    each = [channels.recommend(NEW, candidates=[arm]) for arm in ("call", "mail")]
+    each = [two_arms.recommend(NEW, candidates=[arm]) for arm in ("call", "mail")]
     gain, *uses = (
         np.column_stack([own[name] for own in each])
         for name in ("score", "effect_calls", "effect_mails")
@@ -86,8 +86,8 @@ def test_limits_are_met_together_in_any_order_as_a_linear_program_would(channels
     assert plan.treat.mean() <= share
 
 
-def test_an_arm_that_never_has_a_cost_is_free_under_a_budget_of_nothing(channels):
-    plan = channels.recommend(NEW, budget={"calls": 0})
+def test_an_arm_that_never_has_a_cost_is_free_under_a_budget_of_nothing(two_arms):
+    plan = two_arms.recommend(NEW, budget={"calls": 0})
     assert plan.treat.mean() > 0.9
     assert set(plan.candidate[plan.treat]) == {"mail"}
 

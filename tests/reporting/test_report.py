@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pandas as pd
 import pytest
+from fixtures.campaign import subjects
 from fixtures.tables import SMALL_GRAMMAR, ctpm, make_log, nester
 
 import causal_ppl as cp
@@ -173,3 +174,15 @@ def test_a_small_share_is_never_rounded_to_none():
         .report(log(900).assign(b=np.linspace(-1, 1, 900)), share=0.003)
         .findings[0]
     )
+
+
+def test_a_policys_report_opens_with_who_gets_what_and_says_whose_figures_they_are(channels):
+    report = channels.report(capacity={"visit": 500})
+    assert report.findings[0].startswith("The final policy treats")
+    assert "visit for 20%" in report.findings[0]
+    assert report.findings[1].startswith("Where a ")
+    totals = next(line for line in report.findings if line.startswith("Over all 2,500 subjects"))
+    assert "the total gain is" in totals
+    assert "the spend on cost is" in totals
+    assert "training split" in report.findings[-1]
+    assert "training split" not in channels.report(subjects(600, seed=5, logged=True)).html

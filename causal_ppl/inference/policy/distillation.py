@@ -18,7 +18,7 @@ from causal_ppl.runtime import chunks
 
 MOST_ROWS, MOST_CELLS = 30_000, 6_000_000  # from which the tree is learned
 SURVEYED_ROWS = 2_000
-TIGHTENINGS = 12
+ADJUSTMENTS = 12
 
 
 @dataclass(frozen=True)
@@ -58,18 +58,20 @@ def distilled(
     room = ledger.room(level, weight)
     tree, shadow = search.best(room * part, bonus)
 
-    # Limits must hold on all the rows, so the sample's room shrinks by what they show.
+    # Limits must hold on all the rows, so the sample's room moves by what they show.
     use, given = np.zeros((len(subjects), len(room))), np.full(len(subjects), -1)
-    for turn in range(TIGHTENINGS):
+    fitting = None
+    for turn in range(ADJUSTMENTS):
         place = trees.actions(tree, codes, np.arange(len(subjects)))
         if len(room) and len(new := np.flatnonzero(place != given)):
             use[new] = _use(allocator, subjects[new].given(option[place[new]], dose[place[new]]))
         given, excess = place, weight.cpu().numpy() @ use - room
         if (excess <= 1e-6).all():
-            return ActionTree(tree, option, dose, prices.gradient)
-        margin = part * (excess + 2.0**turn * 1e-4 * np.abs(room))
-        tighter = np.where(excess > 1e-6, search.totals(tree)[1:] - margin, room * part)
-        tree = search.within(tree, tighter, shadow, bonus)
+            fitting = tree
+        if fitting is not None and (turn >= 2 or len(table) == len(subjects) or not len(room)):
+            return ActionTree(fitting, option, dose, prices.gradient)
+        margin = part * (excess + 2.0**turn * 5e-4 * np.abs(room))
+        tree = search.within(tree, search.totals(tree)[1:] - margin, shadow, bonus)
     raise ledger.refusal(np.flatnonzero(excess > 1e-6).tolist())
 
 
