@@ -12,6 +12,7 @@ from pandas.testing import assert_frame_equal, assert_series_equal
 
 import causal_ppl as cp
 from causal_ppl import tracing
+from causal_ppl.frames.single_rows import RowEncoder
 
 LIMITS = {
     "budget": {"cost": 450},
@@ -74,7 +75,7 @@ def test_one_row_of_any_kinds_is_read_as_in_a_table():
     )
     log["seen"] = log.joined + pd.to_timedelta(rng.integers(30, size=600), "D")
     log["store"] = rng.integers(30, size=600)
-    log["sales"] += log.mailed * (2 * np.sin(7 * log.store) + 2 * (log.joined.dt.day_of_week % 2))
+    log["sales"] += 4 * np.sin(7 * log.store) * log.mailed
     log = log.assign(
         spend=log.spend.mask(log.index % 9 == 0), fee=rng.random(600), open=log.age < 65
     )
@@ -83,7 +84,10 @@ def test_one_row_of_any_kinds_is_read_as_in_a_table():
     frozen = policy.fit(log, candidates=make_catalogue()).freeze(log, share=0.4, eligible="open")
     assert_frame_equal(one_by_one(frozen, log[:80]), frozen.recommend(log[:80]), atol=1e-4)
     assert frozen._live.run != frozen._live._tables
-    assert frozen._live.encoder.groupings
+    schema = policy._fit.schema
+    encoder = RowEncoder(schema.covariates, schema.groupings, set(range(len(schema.groupings))))
+    codes = np.concatenate([encoder.encode(row)[1] for row in log[:80].to_dict("records")])
+    assert np.array_equal(codes, schema.read_subjects(log[:80], False)[1].levels)
     row = log.iloc[0].to_dict()
     with pytest.warns(cp.CausalWarning, match="not seen"):
         assert not frozen.recommend(row | {"region": "east"}).supported.item()

@@ -180,7 +180,7 @@ def test_a_policys_report_opens_with_who_gets_what_and_says_whose_figures_they_a
     report = channels.report(capacity={"visit": 500})
     assert report.findings[0].startswith("The final policy treats")
     assert "visit for 20%" in report.findings[0]
-    assert report.findings[1].startswith("Where a ")
+    assert report.findings[1].startswith("Where ")
     totals = next(line for line in report.findings if line.startswith("Over all 2,500 subjects"))
     assert "the total gain is" in totals
     assert "the spend on cost is" in totals

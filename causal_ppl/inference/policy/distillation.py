@@ -60,19 +60,23 @@ def distilled(
 
     # Limits must hold on all the rows, so the sample's room moves by what they show.
     use, given = np.zeros((len(subjects), len(room))), np.full(len(subjects), -1)
-    fitting = None
+    fitting = []
     for turn in range(ADJUSTMENTS):
         place = trees.actions(tree, codes, np.arange(len(subjects)))
         if len(room) and len(new := np.flatnonzero(place != given)):
             use[new] = _use(allocator, subjects[new].given(option[place[new]], dose[place[new]]))
         given, excess = place, weight.cpu().numpy() @ use - room
         if (excess <= 1e-6).all():
-            fitting = tree
-        if fitting is not None and (turn >= 2 or len(table) == len(subjects) or not len(room)):
-            return ActionTree(fitting, option, dose, prices.gradient)
+            fitting.append(tree)
+            if turn >= 2 or len(table) == len(subjects) or not len(room):
+                break
         margin = part * (excess + 2.0**turn * 5e-4 * np.abs(room))
         tree = search.within(tree, search.totals(tree)[1:] - margin, shadow, bonus)
-    raise ledger.refusal(np.flatnonzero(excess > 1e-6).tolist())
+    if not fitting:
+        raise ledger.refusal(np.flatnonzero(excess > 1e-6).tolist())
+    return ActionTree(
+        max(fitting, key=lambda own: search.totals(own)[0]), option, dose, prices.gradient
+    )
 
 
 def _options(allocator: Allocator, subjects: Log, prices: Prices) -> Tensor:
