@@ -35,6 +35,14 @@ def ask_everything(model, folder):
     else:
         found += [model.recommend(NEW, share=0.3, budget={"cost": 20}), model.evaluate(NEW)]
         found += [model.dose_response(NEW), model.embed(NEW).subjects, model.curves().table]
+        limits = {"capacity": {11: 5}, "at_most": {"region": {"west": 5}}, "budget": {"cost": 30}}
+        limits["eligible"] = NEW.age > 25
+        found += [
+            model.recommend(NEW, explore=0.3, **limits),
+            model.evaluate(NEW, by="member", **limits),
+        ]
+        found += [model.freeze(NEW, **limits).recommend(NEW), model.rules(NEW, share=0.3).table]
+        found += [model.reprice(maximize=cp.Effect("sales") - cp.Cost(1)).evaluate()]
     model.score(NEW), model.to_arviz(draws=10), model.model_(), model.report()
     model.save(folder / "model")
     return found

@@ -31,6 +31,8 @@ def outline(
         subjects = policy.subjects(log)
         plan, gradient = campaign.prorated(policy, log, whole).plan(subjects)
         table = campaign.table(pd.RangeIndex(len(log)), plan, gradient)
+        if len(analysis.schema.actions.labels) == 1:  # one arm is no choice
+            table["candidate"] = np.nan
         table["share"] = (log.weight / log.weight.sum()).cpu().numpy()
         binned, every = Binned.of(analysis, subjects, rows.table, rows.source), np.arange(len(log))
         grower = Grower(binned.bins, binned.codes, _agreement(table), GROUP_COST)

@@ -164,4 +164,5 @@ def _result(
     ]
     table = pd.concat([*parts, *(valued or ())[:1]], axis=1)
     table.index = pd.RangeIndex(1, len(table) + 1, name="leaf")
-    return DecisionRules(table, valued and valued[1], note, binned.bins, tree.tree, actions)
+    value, has_choice = valued and valued[1], len(own.action_set.options) > 2
+    return DecisionRules(table, value, note, binned.bins, tree.tree, actions, has_choice)

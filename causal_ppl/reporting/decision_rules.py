@@ -13,8 +13,6 @@ from causal_ppl.inference.policy import trees
 from causal_ppl.reporting import conditions, pages, sql
 from causal_ppl.reporting.findings import figure, label, percent
 
-ACTION = ["treat", "candidate", "dose"]
-
 
 @dataclass(frozen=True, repr=False, eq=False)
 class DecisionRules:
@@ -34,6 +32,7 @@ class DecisionRules:
     _bins: Sequence[Bins]
     _tree: trees.Tree
     _actions: pd.DataFrame  # apart from `table`, which the caller may change
+    _has_choice: bool = True  # of candidates or arms
 
     def recommend(self, data: Any) -> pd.DataFrame:
         """`treat`, `candidate` and `dose` on the index of `data`. Only tested columns are read."""
@@ -77,14 +76,13 @@ class DecisionRules:
             if row.treat and self.value is not None:
                 size += f", each gaining {figure(row.estimate)}"
                 size += f" ({figure(row.lower)} to {figure(row.upper)})"
-            lines += [f"{row.Index}. {row.rule}", f"   {action_text(row)}: {size}"]
+            lines += [f"{row.Index}. {row.rule}", f"   {self._action(row)}: {size}"]
         return "\n".join([*lines, *self._summary()])
 
     def _repr_html_(self) -> str:
         return pages.card("Decision rules", {}, (), repr(self))
 
-
-def action_text(row: Any) -> str:
-    parts = [] if pd.isna(row.candidate) else [f"with {row.candidate}"]
-    parts += [] if pd.isna(row.dose) else [f"at a dose of {label(row.dose)}"]
-    return " ".join(["treat", *parts]) if row.treat else "do not treat"
+    def _action(self, row: Any) -> str:
+        parts = [f"with {row.candidate}"] * self._has_choice
+        parts += [] if pd.isna(row.dose) else [f"at a dose of {label(row.dose)}"]
+        return " ".join(["treat", *parts]) if row.treat else "do not treat"

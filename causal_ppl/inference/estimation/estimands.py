@@ -42,7 +42,7 @@ class MeanOutcome:
         correction = Correction(weight, nuisance.residual, supported, error, weight != 0)
         log, doses = nuisance.log, nuisance.models[0].logging.doses
         is_smooth = bool(plan.treated.any()) and lacks_matches(log, doses, weight)
-        if not (is_smooth or nuisance.needs_balancing) or not covered.any():
+        if not (is_smooth or nuisance.needs_balancing) or not (covered.any() and log.treated.any()):
             return Score(nuisance, predicted, (correction,), _bounds(nuisance))
 
         is_constant = len(plan.options) <= 2 and plan.dose.min() == plan.dose.max()

@@ -105,7 +105,7 @@ class PostedPrices:
         return pd.util.hash_array(marks) / 2.0**64
 
     def plan(self, allocator: Allocator, subjects: Log, labels: np.ndarray) -> Plan:
-        parts, done, decision = [], 0, allocator.decision
+        parts, odds, done, decision = [], [], 0, allocator.decision
         lots = self.lots(subjects.x.cpu().numpy(), labels)
         for values, utilities in allocator.valued(subjects):
             worth = self.worth(allocator, values, utilities(self.net))
@@ -116,10 +116,16 @@ class PostedPrices:
                 values, allocator.action_set, best, worth.view_as(values.allowed)
             )
             parts.append(plan.treating(torch.from_numpy(treat).to(worth.device)))
+            odds.append((worth / TEMPERATURES[-1]).logsumexp(1))
         plan = Plan.joined(parts)
         if subjects.subject is None:
             return plan
-        return plan.treating(best_of_each(subjects.subject, plan.priority, plan.treat))
+        # Gumbel noise makes one draw among all of a subject's rows, and no treatment.
+        own = pd.util.hash_array(subjects.subject.cpu().numpy()) / 2.0**64
+        row, nothing = (plan.priority.new_tensor(-np.log(-np.log(lot))) for lot in (lots, own))
+        rank = torch.cat(odds) + row
+        wanted = plan.treat if decision.value_model.treats_everyone else rank > nothing
+        return plan.treating(best_of_each(subjects.subject, rank, wanted))
 
 
 def drawn(
