@@ -42,9 +42,13 @@ def imitation(batch: Experience, log_probs: Tensor, noise: float) -> tuple[Tenso
 
 
 def likelihood(batch: Experience, log_probs: Tensor, noise: float) -> tuple[Tensor, Tensor, float]:
-    """The log likelihood of the logged actions that did well, weighted by how well."""
+    """The log likelihood of the logged candidates that did well, weighted by how well.
+
+    Doses wait for the objective. Noise would make their density broad, and its peak far-flung.
+    """
     weight = batch.residual.clamp(min=0) * batch.inverse * batch.at_logged(batch.allowed)
-    fit = weight / weight.square().mean().sqrt().clamp(min=1e-30) * batch.at_logged(log_probs)
+    by_option = log_probs.logsumexp(2, keepdim=True).expand_as(log_probs)
+    fit = weight / weight.square().mean().sqrt().clamp(min=1e-30) * batch.at_logged(by_option)
     return fit, batch.values(log_probs.exp()), noise
 
 
