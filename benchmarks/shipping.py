@@ -8,7 +8,7 @@ import pandas as pd
 
 import causal_ppl as cp
 from causal_ppl.frames.bins import learn_bins
-from causal_ppl.inference.policy.tree_search import TreeSearch
+from causal_ppl.inference.policy.trees.search import TreeSearch
 
 from .common import arguments, ctpm, rate, show
 from .speed import timed

@@ -15,8 +15,8 @@ from causal_ppl import storage
 from causal_ppl.frames.ordering import occurrence
 from causal_ppl.frames.restrictions import Restrictions
 from causal_ppl.frames.single_rows import Unusual
-from causal_ppl.inference.policy.allocation import Allocator
-from causal_ppl.inference.policy.posted_prices import PostedPrices
+from causal_ppl.inference.policy.allocation.allocator import Allocator
+from causal_ppl.inference.policy.allocation.posted_prices import PostedPrices
 from causal_ppl.queries import dask_frames
 from causal_ppl.queries.analysis import Analysis
 from causal_ppl.queries.live_rows import LiveRows
@@ -34,12 +34,13 @@ class FrozenPolicy:
 
     _tag = "FrozenPolicy"
 
-    def __init__(self, campaign: Campaign, posted: PostedPrices) -> None:
+    def __init__(self, campaign: Campaign, posted: PostedPrices, asks: bool) -> None:
         self._campaign, self._posted = campaign, posted
+        self._asks = asks  # for who is eligible, which was given for the first rows alone
         self._unnamed = itertools.count(int(np.random.default_rng().integers(2**62)))
 
     def __reduce__(self) -> tuple:
-        return type(self), (self._campaign, self._posted)
+        return type(self), (self._campaign, self._posted, self._asks)
 
     def __repr__(self) -> str:
         lines = [
@@ -76,6 +77,11 @@ class FrozenPolicy:
             rows: Subjects, with the columns of any quotas.
             eligible: As for `CTPM.recommend`. By default, the column that `freeze` was given.
         """
+        if eligible is None and self._asks:
+            raise ValueError(
+                "These prices were fixed for some `eligible` rows. Say which of these are, or pass "
+                "eligible=True. Freezing with a column's name saves this step."
+            )
         is_mapping = isinstance(rows, Mapping | pd.Series)
         is_one = isinstance(rows, pd.DataFrame) and len(rows) == 1 and rows.columns.is_unique
         if eligible is None and (is_mapping or is_one) and self._live is not None:
@@ -122,6 +128,7 @@ class FrozenPolicy:
             "actions": own.action_set,
             "limits": own.limits,
             "eligible": restrictions.eligible,
+            "asks_eligible": self._asks,
             "prices": self._posted,
         }
         fitted = replace(self._campaign.analysis.fitted, summaries={})
@@ -134,7 +141,9 @@ class FrozenPolicy:
         allocator = Allocator(analysis.fitted.policy.decision, parts["actions"], parts["limits"])
         quotas = allocator.limits.quotas
         restrictions = Restrictions(known, parts["offered"], quotas, parts["eligible"])
-        return cls(Campaign(analysis, allocator, restrictions), parts["prices"])
+        return cls(
+            Campaign(analysis, allocator, restrictions), parts["prices"], parts["asks_eligible"]
+        )
 
 
 def freeze(
@@ -163,5 +172,5 @@ def freeze(
         raise ValueError("`freeze` needs rows like those that it will decide, and `data` has none.")
     campaign.restrictions.require_groups(subjects.groups)
     posted = PostedPrices.of(campaign.allocator, subjects)
-    kept = eligible if isinstance(eligible, Hashable) else None
-    return FrozenPolicy(campaign.with_eligible(kept), posted)
+    kept = eligible if isinstance(eligible, str | int) and not isinstance(eligible, bool) else None
+    return FrozenPolicy(campaign.with_eligible(kept), posted, kept is not eligible)

@@ -41,7 +41,10 @@ def ask_everything(model, folder):
             model.recommend(NEW, explore=0.3, **limits),
             model.evaluate(NEW, by="member", **limits),
         ]
-        found += [model.freeze(NEW, **limits).recommend(NEW), model.rules(NEW, share=0.3).table]
+        found += [
+            model.freeze(NEW, **limits).recommend(NEW, eligible=True),
+            model.rules(NEW, share=0.3).table,
+        ]
         found += [model.reprice(maximize=cp.Effect("sales") - cp.Cost(1)).evaluate()]
     model.score(NEW), model.to_arviz(draws=10), model.model_(), model.report()
     model.save(folder / "model")

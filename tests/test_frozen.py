@@ -61,6 +61,14 @@ def test_equal_subjects_share_a_limit_by_lot(channels):
     assert one_by_one(frozen, same[:1_000]).treat.mean() == pytest.approx(0.3, abs=0.08)
 
 
+def test_eligibility_is_never_forgotten(channels):
+    frozen = channels.freeze(NEW, share=0.2, eligible=NEW.b > 0)
+    with pytest.raises(ValueError, match="eligible=True"):
+        frozen.recommend(NEW)
+    treat = frozen.recommend(NEW, eligible=NEW.b > 0).treat
+    assert treat.sum() == treat[NEW.b > 0].sum() == pytest.approx(400, abs=2)
+
+
 def test_it_saves_loads_and_pickles(frozen, tmp_path):
     frozen.save(tmp_path / "frozen")
     for other in (cp.load(tmp_path / "frozen"), pickle.loads(pickle.dumps(frozen))):

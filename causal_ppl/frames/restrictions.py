@@ -129,6 +129,8 @@ class Restrictions:
     def _eligible(self, table: Table, index: pd.Index, rows: Any) -> np.ndarray:
         """Shaped (rows, 1), or (rows, options) with no column for the control."""
         given = self.eligible
+        if isinstance(given, bool | np.bool_):
+            given = np.full(len(index), given)
         if isinstance(given, Hashable):
             require_columns(frame := as_frame(table, [given]), [given])
             given = frame[given]

@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 
 from causal_ppl.frames.log import Log
-from causal_ppl.inference.policy.allocation import Prices, flag_unsound
-from causal_ppl.inference.policy.alternatives import Alternatives
+from causal_ppl.inference.policy.allocation.allocator import Prices, flag_unsound
+from causal_ppl.inference.policy.allocation.alternatives import Alternatives
 from causal_ppl.inference.policy.plans import Plan, Recipients
 from causal_ppl.queries.requests import Campaign
 from causal_ppl.runtime import default_modes

@@ -10,9 +10,9 @@ import pandas as pd
 
 from causal_ppl.frames.doses import Doses
 from causal_ppl.inference.assignment.pyro_models import Assignment, assignment_models
-from causal_ppl.inference.policy.allocation import flag_unsound
+from causal_ppl.inference.policy.allocation.allocator import flag_unsound
+from causal_ppl.inference.policy.allocation.exploration import explored
 from causal_ppl.inference.policy.decision_rule import DecisionRule
-from causal_ppl.inference.policy.exploration import explored
 from causal_ppl.inference.policy.pyro_model import PolicyModel
 from causal_ppl.queries import dask_frames
 from causal_ppl.queries.requests import Campaign, PolicyAnalysis, Request

@@ -13,7 +13,7 @@ from causal_ppl import tracing
 from causal_ppl.frames import known
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.single_rows import RowEncoder, Unusual, key, number
-from causal_ppl.inference.policy.posted_prices import PostedPrices, drawn
+from causal_ppl.inference.policy.allocation.posted_prices import PostedPrices, drawn
 from causal_ppl.queries.requests import Campaign
 
 PROBES = 4  # made-up rows, on which a recording must agree with the calls themselves

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from causal_ppl.inference.policy import trees
-from causal_ppl.inference.policy.tree_growth import ACTIONS, Grower
+from causal_ppl.inference.policy.trees import nodes
+from causal_ppl.inference.policy.trees.growth import ACTIONS, Grower
 from causal_ppl.queries.requests import PolicyAnalysis, Request
 from causal_ppl.queries.rules import Binned
 
@@ -36,8 +36,8 @@ def outline(
         table["share"] = (log.weight / log.weight.sum()).cpu().numpy()
         binned, every = Binned.of(analysis, subjects, rows.table, rows.source), np.arange(len(log))
         grower = Grower(binned.bins, binned.codes, _agreement(table), GROUP_COST)
-        tree = trees.tidied(grower.tree(GROUPS), binned.codes, every)
-        groups = table.groupby(trees.leaf_of(tree, binned.codes)).apply(_usual_action)
+        tree = nodes.tidied(grower.tree(GROUPS), binned.codes, every)
+        groups = table.groupby(nodes.leaf_of(tree, binned.codes)).apply(_usual_action)
         groups = groups.set_axis(pd.Index(binned.rules(tree), name="who")).infer_objects()
         return _without_blanks(groups), _without_blanks(_mix(table))
 

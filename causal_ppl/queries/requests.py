@@ -15,9 +15,9 @@ from causal_ppl.frames.table import as_table
 from causal_ppl.frames.treatments import read_doses
 from causal_ppl.inference.fitted import FittedPolicy
 from causal_ppl.inference.policy.action_values import ActionSet
-from causal_ppl.inference.policy.allocation import Allocator
+from causal_ppl.inference.policy.allocation.allocator import Allocator
+from causal_ppl.inference.policy.allocation.limits import Limits
 from causal_ppl.inference.policy.decision_rule import DecisionRule
-from causal_ppl.inference.policy.limits import Limits
 from causal_ppl.inference.policy.plans import Plan
 from causal_ppl.inference.policy.trained_policy import TrainedPolicy
 from causal_ppl.queries.analysis import Analysis

@@ -14,10 +14,10 @@ from causal_ppl.frames.bins import Bins, learn_bins
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.table import Table, as_frame, as_table, present
 from causal_ppl.inference.estimation.estimates import Estimate, Estimates
-from causal_ppl.inference.policy import trees
-from causal_ppl.inference.policy.allocation import Allocator
-from causal_ppl.inference.policy.distillation import MOST_ROWS, ActionTree, distilled
+from causal_ppl.inference.policy.allocation.allocator import Allocator
 from causal_ppl.inference.policy.plans import Recipients, mean_of
+from causal_ppl.inference.policy.trees import nodes
+from causal_ppl.inference.policy.trees.distillation import MOST_ROWS, ActionTree, distilled
 from causal_ppl.queries.requests import Campaign, PolicyAnalysis, Request
 from causal_ppl.queries.values import Trial, logged_under
 from causal_ppl.reporting import conditions
@@ -52,8 +52,8 @@ class Binned:
     def tree(self, allocator: Allocator, max_leaves: int) -> ActionTree:
         return distilled(allocator, self.subjects, self.bins, self.codes, max_leaves)
 
-    def rules(self, tree: trees.Tree) -> list[str]:
-        return [conditions.text(self.bins, own) for own in trees.conditions(tree)]
+    def rules(self, tree: nodes.Tree) -> list[str]:
+        return [conditions.text(self.bins, own) for own in nodes.conditions(tree)]
 
 
 def rules(
@@ -121,7 +121,7 @@ def _valued(
     """Each leaf's gain, and the whole beside the full policy."""
     device, evaluator = trial.log.x.device, trial.evaluator
     plan, gains = tree.plan(codes).to(device), []
-    for action, own in trees.leaves(tree.tree, codes, np.arange(codes.shape[1])):
+    for action, own in nodes.leaves(tree.tree, codes, np.arange(codes.shape[1])):
         rows, is_idle = torch.from_numpy(own).to(device), not tree.option[action]
         row = [0.0] * 4 if is_idle else [np.nan, np.inf, -np.inf, np.inf]
         if len(rows) and not is_idle:
@@ -144,7 +144,7 @@ def _result(
 ) -> DecisionRules:
     subjects, own = binned.subjects, campaign.allocator
     places, members = zip(
-        *trees.leaves(tree.tree, binned.codes, np.arange(len(subjects))), strict=True
+        *nodes.leaves(tree.tree, binned.codes, np.arange(len(subjects))), strict=True
     )
     option, dose = tree.option[list(places)], tree.dose[list(places)]
     shares = np.array(

@@ -16,9 +16,9 @@ from causal_ppl.inference.estimation.estimates import Estimates
 from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.fitted import FittedPolicy
 from causal_ppl.inference.policy import curves as policy_curves
-from causal_ppl.inference.policy.allocation import Allocator, flag_unsound
+from causal_ppl.inference.policy.allocation.allocator import Allocator, flag_unsound
+from causal_ppl.inference.policy.allocation.limits import Limits
 from causal_ppl.inference.policy.evaluation import BUILT_IN_POLICIES, Evaluator
-from causal_ppl.inference.policy.limits import Limits
 from causal_ppl.inference.policy.plans import Plan, StochasticPlan
 from causal_ppl.inference.policy.trained_policy import TrainedPolicy
 from causal_ppl.queries.decisions import decision_of

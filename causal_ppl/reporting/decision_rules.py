@@ -9,7 +9,7 @@ import pandas as pd
 
 from causal_ppl.frames.bins import Bins
 from causal_ppl.frames.table import as_frame, plain, require_columns
-from causal_ppl.inference.policy import trees
+from causal_ppl.inference.policy.trees import nodes
 from causal_ppl.reporting import conditions, pages, sql
 from causal_ppl.reporting.findings import figure, label, percent
 
@@ -30,19 +30,19 @@ class DecisionRules:
     value: pd.DataFrame | None
     note: str
     _bins: Sequence[Bins]
-    _tree: trees.Tree
+    _tree: nodes.Tree
     _actions: pd.DataFrame  # apart from `table`, which the caller may change
     _has_choice: bool = True  # of candidates or arms
 
     def recommend(self, data: Any) -> pd.DataFrame:
         """`treat`, `candidate` and `dose` on the index of `data`. Only tested columns are read."""
-        tested = {column for own in trees.conditions(self._tree) for column in own}
+        tested = {column for own in nodes.conditions(self._tree) for column in own}
         frame = as_frame(data, names := [self._bins[column].source for column in tested])
         require_columns(frame, names)
         codes = np.zeros((len(self._bins), len(frame)), dtype=np.int16)
         for column, name in zip(tested, names, strict=True):
             codes[column] = self._bins[column].codes(frame[name])
-        return self._actions.iloc[trees.leaf_of(self._tree, codes)].set_axis(frame.index)
+        return self._actions.iloc[nodes.leaf_of(self._tree, codes)].set_axis(frame.index)
 
     def to_sql(self, table: str | Sequence[str], *, keep: Sequence[Hashable] = ()) -> str:
         """One `SELECT` that gives `treat`, `candidate` and `dose` for each row of a table.
@@ -51,7 +51,7 @@ class DecisionRules:
             table: Its name, or a tuple such as `(schema, table)`.
             keep: Columns to pass through, such as an id.
         """
-        tests = (conditions.as_sql(self._bins, own) for own in trees.conditions(self._tree))
+        tests = (conditions.as_sql(self._bins, own) for own in nodes.conditions(self._tree))
         rows = self._actions.astype(object).itertuples(index=False)
         leaves = [
             (test, *(None if pd.isna(part) else plain(part) for part in row))

@@ -19,8 +19,8 @@ from causal_ppl.frames.doses import Doses
 from causal_ppl.frames.log import Log
 from causal_ppl.inference.estimation.estimates import Estimates, bounds_of_sum
 from causal_ppl.inference.policy.action_values import ActionSet
+from causal_ppl.inference.policy.allocation.exploration import Chances
 from causal_ppl.inference.policy.decision_rule import DecisionRule
-from causal_ppl.inference.policy.exploration import Chances
 from causal_ppl.inference.policy.plans import Plan
 from causal_ppl.models.objective import Goal
 from causal_ppl.models.policy import MatchingPrior

@@ -32,10 +32,10 @@ from causal_ppl.inference.fitted import Fitted, FittedPolicy
 from causal_ppl.inference.fitting.gauss_newton import Fit
 from causal_ppl.inference.fitting.nuts import Chains
 from causal_ppl.inference.policy.action_values import ActionSet, ActionValueModel
+from causal_ppl.inference.policy.allocation.limits import Limits
+from causal_ppl.inference.policy.allocation.posted_prices import PostedPrices
 from causal_ppl.inference.policy.constant_actions import ConstantActions
 from causal_ppl.inference.policy.decision_rule import DecisionRule
-from causal_ppl.inference.policy.limits import Limits
-from causal_ppl.inference.policy.posted_prices import PostedPrices
 from causal_ppl.inference.policy.spend_curves import SpendCurve
 from causal_ppl.inference.policy.trained_policy import TrainedPolicy
 from causal_ppl.models import families

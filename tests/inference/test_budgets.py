@@ -7,9 +7,9 @@ from scipy import sparse
 from scipy.optimize import linprog
 
 import causal_ppl as cp
-from causal_ppl.inference.policy.choice_problem import Problem
-from causal_ppl.inference.policy.settlement import settle
-from causal_ppl.inference.policy.shadow_prices import PriceSearch
+from causal_ppl.inference.policy.allocation.choice_problem import Problem
+from causal_ppl.inference.policy.allocation.settlement import settle
+from causal_ppl.inference.policy.allocation.shadow_prices import PriceSearch
 from causal_ppl.inference.policy.spend_curves import SpendCurve
 
 

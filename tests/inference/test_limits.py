@@ -9,8 +9,8 @@ from pandas.testing import assert_frame_equal
 from scipy import optimize, sparse
 
 import causal_ppl as cp
-from causal_ppl.inference.policy import choice_problem, settlement
-from causal_ppl.inference.policy.choice_problem import Problem
+from causal_ppl.inference.policy.allocation import choice_problem, settlement
+from causal_ppl.inference.policy.allocation.choice_problem import Problem
 
 NORTH, SOUTH = (NEW.region == name for name in ("north", "south"))
 ELIGIBLE = pd.DataFrame({"call": NEW.b > -1, "mail": True, "visit": ~NORTH})

@@ -11,7 +11,7 @@ from pandas.testing import assert_frame_equal
 
 import causal_ppl as cp
 from causal_ppl.inference.fitting import nuts
-from causal_ppl.inference.policy import allocation
+from causal_ppl.inference.policy.allocation import allocator
 
 dask = pytest.importorskip("dask")
 dd = pytest.importorskip("dask.dataframe")
@@ -97,7 +97,7 @@ def test_limits_apply_over_all_partitions(policy, limits):
 
 
 def test_a_budget_is_met_when_prices_come_from_a_sample(policy, monkeypatch):
-    monkeypatch.setattr(allocation, "SAMPLE_CELLS", 4_000)
+    monkeypatch.setattr(allocator, "SAMPLE_CELLS", 4_000)
     table = make_log(6_000, seed=2).sort_values("age", ignore_index=True)
     plans = [policy.recommend(data, budget={"cost": 1_500}) for data in (table, uneven(table))]
     whole, parted = (plan[plan.treat] for plan in (plans[0], plans[1].compute()))

@@ -12,8 +12,8 @@ from fixtures.campaign import ARMS, NEW, effect, subjects
 from pandas.testing import assert_frame_equal
 
 from causal_ppl.frames.bins import learn_bins
-from causal_ppl.inference.policy import distillation, trees
-from causal_ppl.inference.policy.tree_search import TreeSearch
+from causal_ppl.inference.policy.trees import distillation, nodes
+from causal_ppl.inference.policy.trees.search import TreeSearch
 from causal_ppl.reporting.decision_rules import DecisionRules
 
 LATER = subjects(3_000, seed=4, logged=True)
@@ -44,7 +44,7 @@ def test_four_leaves_come_near_an_exhaustive_search_of_depth_two(seed):
 
     best = max(best_split(test) + best_split(~test) for test in tests)
     search, tree = searched(pd.DataFrame(x), reward, 4)
-    assert trees.leaf_count(tree) <= 4
+    assert nodes.leaf_count(tree) <= 4
     assert search.totals(tree)[0] > 0.99 * best
 
 
@@ -113,7 +113,7 @@ def test_sql_gives_the_same_decisions(name, has_blanks):
         old[name].rank() // 50 if name in ("when", "zoned", "hour", "day") else old[name]
     )[0]
     search, tree = searched(old, np.eye(3)[kinds % 3], 6)
-    action = [own for own, _ in trees.leaves(tree, search.codes, search.rows)]
+    action = [own for own, _ in nodes.leaves(tree, search.codes, search.rows)]
     actions = pd.DataFrame(
         {"treat": [False, True, True], "candidate": [None, "o'k", "b"], "dose": [None, 0.1, 1 / 3]}
     )

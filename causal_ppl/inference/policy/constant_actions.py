@@ -7,9 +7,9 @@ from torch import Tensor
 
 from causal_ppl.frames.log import Log
 from causal_ppl.inference.policy.action_values import ActionSet, ActionValueModel
-from causal_ppl.inference.policy.allocation import PRICE_LADDER
+from causal_ppl.inference.policy.allocation.allocator import PRICE_LADDER
+from causal_ppl.inference.policy.allocation.limits import Limits
 from causal_ppl.inference.policy.decision_rule import DecisionRule
-from causal_ppl.inference.policy.limits import Limits
 from causal_ppl.inference.policy.plans import StochasticPlan, mean_of
 from causal_ppl.models.objective import Goal
 

@@ -17,11 +17,11 @@ from causal_ppl.inference.policy.action_values import (
     ActionSet,
     ActionValueModel,
 )
-from causal_ppl.inference.policy.allocation import Allocator
+from causal_ppl.inference.policy.allocation.allocator import Allocator
+from causal_ppl.inference.policy.allocation.limits import Limits
 from causal_ppl.inference.policy.constant_actions import SUBJECTS, ConstantActions, survey_constants
 from causal_ppl.inference.policy.decision_rule import DecisionRule
 from causal_ppl.inference.policy.experience import Experience, Recorder
-from causal_ppl.inference.policy.limits import Limits
 from causal_ppl.inference.policy.model_weight import FACTOR_SHARE, model_weight
 from causal_ppl.inference.policy.outcome_models import FOLDS, JUDGED_ROWS, OutcomeLearner
 from causal_ppl.inference.policy.spend_calibration import calibration

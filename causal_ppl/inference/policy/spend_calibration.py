@@ -12,9 +12,9 @@ import torch
 
 from causal_ppl.frames.log import Log
 from causal_ppl.inference.estimation.nuisance import Nuisance
-from causal_ppl.inference.policy.allocation import Allocator
+from causal_ppl.inference.policy.allocation.allocator import Allocator
+from causal_ppl.inference.policy.allocation.limits import Limits
 from causal_ppl.inference.policy.evaluation import Evaluator
-from causal_ppl.inference.policy.limits import Limits
 from causal_ppl.inference.policy.plans import Plan, StochasticPlan, mean_of
 from causal_ppl.inference.policy.spend_curves import CAUTION, SpendCurve
 from causal_ppl.inference.policy.trained_policy import TrainedPolicy

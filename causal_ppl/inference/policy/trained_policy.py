@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from causal_ppl.frames.log import KnownPropensities, Log
 from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.inference.policy.action_values import ActionSet
-from causal_ppl.inference.policy.allocation import Allocator
+from causal_ppl.inference.policy.allocation.allocator import Allocator
+from causal_ppl.inference.policy.allocation.limits import Limits
 from causal_ppl.inference.policy.constant_actions import ConstantActions
 from causal_ppl.inference.policy.decision_rule import DecisionRule
-from causal_ppl.inference.policy.limits import Limits
 from causal_ppl.inference.policy.plans import Plan
 
 

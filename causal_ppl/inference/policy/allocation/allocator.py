@@ -12,13 +12,13 @@ from tqdm.auto import tqdm
 from causal_ppl.frames.log import Log
 from causal_ppl.inference.assignment.weights import effective_size
 from causal_ppl.inference.policy.action_values import ActionSet, ActionValues
-from causal_ppl.inference.policy.alternatives import Alternatives
-from causal_ppl.inference.policy.choice_problem import TEMPERATURES
+from causal_ppl.inference.policy.allocation.alternatives import Alternatives
+from causal_ppl.inference.policy.allocation.choice_problem import TEMPERATURES
+from causal_ppl.inference.policy.allocation.ledger import Ledger
+from causal_ppl.inference.policy.allocation.limits import Limits
+from causal_ppl.inference.policy.allocation.shadow_prices import surrounding_nets
 from causal_ppl.inference.policy.decision_rule import DecisionRule, Utilities
-from causal_ppl.inference.policy.ledger import Ledger
-from causal_ppl.inference.policy.limits import Limits
 from causal_ppl.inference.policy.plans import Plan, Recipients, mean_of
-from causal_ppl.inference.policy.shadow_prices import surrounding_nets
 from causal_ppl.runtime import warn
 
 SAMPLE_CELLS, SAMPLE_ROWS = 2_000_000, 50_000

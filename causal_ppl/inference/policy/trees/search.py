@@ -8,10 +8,10 @@ import numpy as np
 from scipy import sparse
 
 from causal_ppl.frames.bins import Bins, LevelBins
-from causal_ppl.inference.policy import trees
-from causal_ppl.inference.policy.choice_problem import PENALTY, TEMPERATURES, Problem
-from causal_ppl.inference.policy.tree_growth import Grower, indicators
-from causal_ppl.inference.policy.trees import Split, Tree
+from causal_ppl.inference.policy.allocation.choice_problem import PENALTY, TEMPERATURES, Problem
+from causal_ppl.inference.policy.trees import nodes
+from causal_ppl.inference.policy.trees.growth import Grower, indicators
+from causal_ppl.inference.policy.trees.nodes import Split, Tree
 
 LEAF_COST = 5e-4  # of the total gain, which a leaf must add to be worth reading
 PRICED_CELLS = 300_000
@@ -39,7 +39,7 @@ class TreeSearch:
         return self._under(tree, self.rows).sum(0, dtype=float)
 
     def _under(self, tree: Tree, rows: np.ndarray) -> np.ndarray:
-        return self.table[rows, trees.actions(tree, self.codes, rows)]
+        return self.table[rows, nodes.actions(tree, self.codes, rows)]
 
     def prices(self, room: np.ndarray) -> np.ndarray:
         """Those of a plan that is free to give each row its own action."""
@@ -80,23 +80,23 @@ class TreeSearch:
         cost = self.leaf_cost(bonus)
 
         def score(tree: Tree, totals: np.ndarray) -> float:
-            return float(merit(totals)) - cost * trees.leaf_count(tree)
+            return float(merit(totals)) - cost * nodes.leaf_count(tree)
 
         for _ in range(4 * self.max_leaves + 4):
-            tree = trees.tidied(tree, self.codes, self.rows)
+            tree = nodes.tidied(tree, self.codes, self.rows)
             totals = self.totals(tree)
             best = max(self._changes(tree, totals, merit, worth), key=lambda pair: score(*pair))
             if score(*best) <= score(tree, totals) + cost / 20:
                 break
             tree = best[0]
-        return trees.tidied(tree, self.codes, self.rows)
+        return nodes.tidied(tree, self.codes, self.rows)
 
     def _changes(
         self, tree: Tree, totals: np.ndarray, merit: Merit, worth: np.ndarray
     ) -> Iterator[tuple[Tree, np.ndarray]]:
         """Each leaf's best action, and each node's best test; with the totals that they give."""
         tests = []
-        for path, node, rows in trees.nodes(tree, self.codes, self.rows):
+        for path, node, rows in nodes.walk(tree, self.codes, self.rows):
             others = totals - self._under(node, rows).sum(0, dtype=float)
             if isinstance(node, Split):
                 tests.append((path, node.left, node.right, rows, others))
@@ -104,8 +104,8 @@ class TreeSearch:
             own = self.table[rows]
             each = others + own.sum(0, dtype=float)
             action = int(merit(each).argmax())
-            yield trees.replaced(tree, path, action), each[action]
-            if trees.leaf_count(tree) < self.max_leaves:
+            yield nodes.replaced(tree, path, action), each[action]
+            if nodes.leaf_count(tree) < self.max_leaves:
                 reward = own[:1_000] @ worth
                 gains = (reward - reward[:, [node]]).clip(0).sum(0)
                 rivals = {0, int(each[:, 0].argmax()), *np.argsort(-gains)[:RIVALS].tolist()}
@@ -114,7 +114,7 @@ class TreeSearch:
             on_left, on_right = self._under(left, rows), self._under(right, rows)
             rest = others + on_right.sum(0, dtype=float)
             column, goes_left, reached = self._test(rows, on_left - on_right, rest, merit, worth)
-            yield trees.replaced(tree, path, Split(column, goes_left, left, right)), reached
+            yield nodes.replaced(tree, path, Split(column, goes_left, left, right)), reached
 
     @cached_property
     def _starts(self) -> np.ndarray:

@@ -9,11 +9,11 @@ from torch.nn.functional import pad
 
 from causal_ppl.frames.bins import Bins
 from causal_ppl.frames.log import Log
-from causal_ppl.inference.policy import trees
-from causal_ppl.inference.policy.allocation import Allocator, Prices
-from causal_ppl.inference.policy.ledger import relative
+from causal_ppl.inference.policy.allocation.allocator import Allocator, Prices
+from causal_ppl.inference.policy.allocation.ledger import relative
 from causal_ppl.inference.policy.plans import StochasticPlan
-from causal_ppl.inference.policy.tree_search import TreeSearch
+from causal_ppl.inference.policy.trees import nodes
+from causal_ppl.inference.policy.trees.search import TreeSearch
 from causal_ppl.runtime import chunks
 
 MOST_ROWS, MOST_CELLS = 30_000, 6_000_000  # from which the tree is learned
@@ -25,13 +25,13 @@ ADJUSTMENTS = 12
 class ActionTree:
     """A tree whose leaves are places in a list of actions. Option 0 is no action."""
 
-    tree: trees.Tree
+    tree: nodes.Tree
     option: Tensor
     dose: Tensor
     gradient: Tensor  # the objective's, under the limits
 
     def plan(self, codes: np.ndarray) -> StochasticPlan:
-        place = torch.from_numpy(trees.actions(self.tree, codes, np.arange(codes.shape[1])))
+        place = torch.from_numpy(nodes.actions(self.tree, codes, np.arange(codes.shape[1])))
         option = self.option[place]
         return StochasticPlan((option > 0).double(), option.clamp(min=1), self.dose[place])
 
@@ -62,7 +62,7 @@ def distilled(
     use, given = np.zeros((len(subjects), len(room))), np.full(len(subjects), -1)
     fitting = []
     for turn in range(ADJUSTMENTS):
-        place = trees.actions(tree, codes, np.arange(len(subjects)))
+        place = nodes.actions(tree, codes, np.arange(len(subjects)))
         if len(room) and len(new := np.flatnonzero(place != given)):
             use[new] = _use(allocator, subjects[new].given(option[place[new]], dose[place[new]]))
         given, excess = place, weight.cpu().numpy() @ use - room

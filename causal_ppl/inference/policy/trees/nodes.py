@@ -17,7 +17,7 @@ class Split:
     right: Tree
 
 
-def nodes(
+def walk(
     tree: Tree, codes: np.ndarray, rows: np.ndarray
 ) -> Iterator[tuple[Path, Tree, np.ndarray]]:
     """Every node with the rows that reach it. `codes` is shaped (columns, rows)."""
@@ -25,12 +25,12 @@ def nodes(
     if isinstance(tree, Split):
         is_left = tree.goes_left[codes[tree.column, rows]]
         for turn, side in ((True, tree.left), (False, tree.right)):
-            for path, node, own in nodes(side, codes, rows[is_left == turn]):
+            for path, node, own in walk(side, codes, rows[is_left == turn]):
                 yield (turn, *path), node, own
 
 
 def leaves(tree: Tree, codes: np.ndarray, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    return ((node, own) for _, node, own in nodes(tree, codes, rows) if not isinstance(node, Split))
+    return ((node, own) for _, node, own in walk(tree, codes, rows) if not isinstance(node, Split))
 
 
 def actions(tree: Tree, codes: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import optimize, sparse
 
-from causal_ppl.inference.policy.choice_problem import PENALTY, TEMPERATURES, Problem
+from causal_ppl.inference.policy.allocation.choice_problem import PENALTY, TEMPERATURES, Problem
 
 MOVES, ROUNDS = 3_000, 40  # weighed in one linear program, and how many of those at most
 WHOLE_MOVES = (0, 30, 600)  # beside those of the split units, until whole choices fit

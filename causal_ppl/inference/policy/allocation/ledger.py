@@ -9,12 +9,12 @@ from torch import Tensor
 
 from causal_ppl.frames.limits import MAX_STOCK_CELLS, refuse_above
 from causal_ppl.frames.log import Log
-from causal_ppl.inference.policy import settlement
 from causal_ppl.inference.policy.action_values import ActionSet, ActionValues
-from causal_ppl.inference.policy.alternatives import Alternatives
-from causal_ppl.inference.policy.choice_problem import Problem
+from causal_ppl.inference.policy.allocation import settlement
+from causal_ppl.inference.policy.allocation.alternatives import Alternatives
+from causal_ppl.inference.policy.allocation.choice_problem import Problem
+from causal_ppl.inference.policy.allocation.limits import Limits
 from causal_ppl.inference.policy.decision_rule import DecisionRule
-from causal_ppl.inference.policy.limits import Limits
 from causal_ppl.inference.policy.plans import Plan, Recipients
 
 SPENDING_BONUS = 100.0  # typical gains for a typical use, where a limit must be used in full

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from causal_ppl.frames.bins import Bins, LevelBins
-from causal_ppl.inference.policy.trees import Split, Tree
+from causal_ppl.inference.policy.trees.nodes import Split, Tree
 
 # What one look ahead takes. Its time goes with rows × columns² × actions, and bins² for the rows.
 ROWS, COLUMNS, ACTIONS, COARSE_BINS = 10_000, 32, 24, 16

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from causal_ppl.frames.doses import Doses
 from causal_ppl.frames.log import Log, PerRow
-from causal_ppl.inference.policy.allocation import Allocator, Prices
-from causal_ppl.inference.policy.alternatives import Alternatives
-from causal_ppl.inference.policy.ledger import relative
+from causal_ppl.inference.policy.allocation.allocator import Allocator, Prices
+from causal_ppl.inference.policy.allocation.alternatives import Alternatives
+from causal_ppl.inference.policy.allocation.ledger import relative
 from causal_ppl.inference.policy.plans import Plan, Recipients
 from causal_ppl.runtime import chunks
 

@@ -10,11 +10,11 @@ from torch.nn.functional import pad
 
 from causal_ppl.frames.log import Log
 from causal_ppl.inference.policy.action_values import ActionValues
-from causal_ppl.inference.policy.allocation import Allocator, Prices
-from causal_ppl.inference.policy.alternatives import Alternatives
-from causal_ppl.inference.policy.choice_problem import REACH, TEMPERATURES
+from causal_ppl.inference.policy.allocation.allocator import Allocator, Prices
+from causal_ppl.inference.policy.allocation.alternatives import Alternatives
+from causal_ppl.inference.policy.allocation.choice_problem import REACH, TEMPERATURES
+from causal_ppl.inference.policy.allocation.ledger import best_of_each
 from causal_ppl.inference.policy.decision_rule import DecisionRule, Utilities
-from causal_ppl.inference.policy.ledger import best_of_each
 from causal_ppl.inference.policy.plans import Plan, Recipients
 
 NEAR = REACH * TEMPERATURES[-1]  # further than this behind the best, an action has no chance

@@ -1,0 +1,1 @@
+"""The one solver for limits, and the plans that rest on it."""

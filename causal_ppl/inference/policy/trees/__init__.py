@@ -1,0 +1,1 @@
+"""Small decision trees that follow a policy."""
