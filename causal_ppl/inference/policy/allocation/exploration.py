@@ -7,17 +7,16 @@ draw's with what it would have got among those others.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
 
-from causal_ppl.frames.doses import Doses
 from causal_ppl.frames.log import Log, PerRow
 from causal_ppl.inference.policy.allocation.allocator import Allocator, Prices
 from causal_ppl.inference.policy.allocation.alternatives import Alternatives
+from causal_ppl.inference.policy.allocation.dose_spans import Spans
 from causal_ppl.inference.policy.allocation.ledger import relative
 from causal_ppl.inference.policy.plans import Plan, Recipients
 from causal_ppl.runtime import chunks
@@ -35,38 +34,6 @@ class Chances(PerRow):
     treated: Tensor
     option: Tensor
     dose: Tensor
-
-
-class Spans(NamedTuple):
-    """What each dose on offer stands for. A continuous one is drawn evenly from its bin."""
-
-    place: Tensor  # of the dose whose span each one takes
-    lower: Tensor
-    width: Tensor
-    size: Tensor  # in the data's units, or one for a level
-    whole: Doses | None  # if only whole numbers were logged
-
-    @classmethod
-    def of(cls, doses: Doses | None, offered: Tensor) -> Spans:
-        place = torch.arange(len(offered))
-        if doses is None or doses.discrete:
-            return cls(place, offered, 0 * offered, torch.ones_like(offered), None)
-        # A later log could not tell a rare point mass from a density, so its neighbour serves.
-        inner = (doses.upper > doses.lower).nonzero()[:, 0]
-        center, scale = doses.feature.center, doses.feature.scale
-        edges = torch.cat([doses.lower[inner], doses.upper[inner[-1:]]]) * scale + center
-        if is_whole := bool((doses.values % 1 == 0).all()):
-            edges = torch.cat([edges[:-1].round(decimals=6).ceil(), edges[-1:].floor() + 1]) - 0.5
-            inner, edges = inner[edges.diff() > 0], edges.unique()
-        nearest = (place[:, None] - inner).abs().argmin(1)
-        lower, size = doses.encode(edges[nearest]), edges.diff()[nearest]
-        return cls(inner[nearest], lower, size / scale, size, doses if is_whole else None)
-
-    def dose(self, place: Tensor, lot: Tensor) -> Tensor:
-        dose = self.lower.to(lot)[place] + lot * self.width.to(lot)[place]
-        if self.whole is None:
-            return dose
-        return self.whole.encode(self.whole.decode(dose).round()).to(lot)
 
 
 @dataclass(frozen=True)
@@ -124,12 +91,8 @@ class Explorer:
         table = is_open.expand(rows.stop - rows.start, -1)
         if ranges is not None:
             logged = offered.logged.to(option)[option[rows], None]
-            usual = (
-                table
-                & ranges.allows(self.subjects.x[rows], logged, doses[None]).expand(
-                    len(table), 1, len(doses)
-                )[:, 0]
-            )
+            inside = ranges.allows(self.subjects.x[rows], logged, doses[None])
+            usual = table & inside.expand(len(table), 1, len(doses))[:, 0]
             table = usual.where(usual.any(1, keepdim=True), table)
         return table.double()
 
