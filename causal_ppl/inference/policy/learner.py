@@ -40,6 +40,7 @@ from causal_ppl.models.policy import (
 
 HIDDEN = (128, 128)
 VALIDATION_SHARE = 0.2
+STERNER = 4.0  # with no outcome model to lean on, every other restart has this much more lasso
 PROJECTED_ROWS = 100_000
 
 
@@ -136,8 +137,11 @@ class PolicyLearner:
         order = torch.from_numpy(rng.permutation(len(rows)))
         count = max(1, int(VALIDATION_SHARE * len(rows)))
         unseen, seen, runs = rows[order[:count]], rows[order[count:]], []
-        for _ in range(self.restarts):
-            trained = trainer.train(decision, seen, rng)
+        for restart in range(self.restarts):
+            own = decision.policy
+            sparsity = own.sparsity * (STERNER if restart % 2 and not self.doubly_robust else 1)
+            policy = Policy(own.inputs, own.factors, own.hidden, sparsity)
+            trained = trainer.train(replace(decision, policy=policy), seen, rng)
             runs.append(
                 replace(trained, model_weight=self._model_weight(trained, action_set, unseen))
             )
