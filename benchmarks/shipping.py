@@ -3,6 +3,8 @@
 Run the timed tables alone.
 """
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
@@ -53,7 +55,7 @@ def limits(repeats: int, seed: int) -> pd.DataFrame:
     rows = _subjects("smooth", MILLION, seed)
     five, found = _five_limits(policy, rows), {}
     for name, doses in (("one dose", [0.5]), ("all doses", None)):
-        seconds, plan = timed(lambda doses=doses: policy.recommend(rows, doses=doses, **five))
+        seconds, plan = timed(partial(policy.recommend, doses=doses, **five), rows)
         treated = plan[plan.treat]
         found[name] = {
             "seconds": seconds,

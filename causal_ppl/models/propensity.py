@@ -5,6 +5,7 @@ import pyro.distributions as dist
 import torch
 from pyro.nn import PyroModule
 from torch import Tensor
+from torch.nn.functional import pad
 
 from causal_ppl.frames.log import Inputs
 from causal_ppl.models.primitive import Graph, Primitive
@@ -61,14 +62,18 @@ class ChoicePropensity(PriorModule):
             "popularity": Prior((width,)),
         }
 
-    def log_probs(self, params: Params, x: Tensor) -> Tensor:
-        features = self.features.to(x)
-        hidden = torch.tanh(x @ params["hidden"][1:] + params["hidden"][0])
-        subject = torch.cat([x, hidden], -1) @ params["subject"]
+    def log_probs(self, params: Params, x: Tensor, more: Tensor | None = None) -> Tensor:
+        """`more` are the last inputs. They broadcast with `x`, and are never crossed with it."""
+        features, width = self.features.to(x), x.shape[-1]
+        first = torch.cat([params["hidden"][1:], params["subject"][: self.inputs]], 1)
+        signal = x @ first[:width] + pad(params["hidden"][0], (0, self.RANK))
+        if more is not None:
+            signal = signal + more @ first[width:]
+        hidden, direct = signal.split([self.HIDDEN, self.RANK], -1)
+        subject = direct + hidden.contiguous().tanh() @ params["subject"][self.inputs :]
         logits = subject @ (features @ params["choice"]).T
-        return (logits + (features @ params["popularity"] + self.shares.to(x).log())).log_softmax(
-            -1
-        )
+        usual = features @ params["popularity"] + self.shares.to(x).log()
+        return (logits + usual).log_softmax(-1)
 
     def forward(self, x: Tensor, chosen: Tensor | None = None) -> Tensor:
         logits = self.sampled(lambda params: self.log_probs(params, x), x, self.site)

@@ -13,7 +13,7 @@ from causal_ppl import tracing
 from causal_ppl.frames import known
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.single_rows import RowEncoder, Unusual, key, number
-from causal_ppl.inference.policy.allocation.posted_prices import PostedPrices, drawn
+from causal_ppl.inference.policy.allocation.posted_prices import NEAR, PostedPrices, drawn
 from causal_ppl.queries.requests import Campaign
 
 PROBES = 4  # made-up rows, on which a recording must agree with the calls themselves
@@ -103,9 +103,12 @@ class LiveRows:
         except tracing.Diverged:
             raise Unusual from None
         worth, options, effects, familiar = (part.numpy() for part in found)
-        if self.decision.value_model.treats_everyone and not flag:
+        if (everyone := self.decision.value_model.treats_everyone) and not flag:
             raise Unusual
-        place, treat = drawn(worth, self.posted.lots(x, label), self.decision)
+        place, best = worth.argmax(1), worth.max(1)
+        treat = best > 0
+        if (worth > best - 2 * NEAR).sum() > 1 or abs(best) < 2 * NEAR or everyone:
+            place, treat = drawn(worth, self.posted.lots(x, label), self.decision)
         slot, dose = divmod(place, len(self.doses))
         possible = worth[0, place] > -np.inf
         own = effects[:, 0, slot, dose].T.astype(float) * possible

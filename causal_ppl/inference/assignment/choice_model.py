@@ -33,11 +33,12 @@ class ChoiceFit:
         assert self.params is not None
         return kind(len(self.params["hidden"]) - 1, self.features, self.shares, self.sparsity)
 
-    def probabilities(self, x: Tensor) -> Tensor:
+    def probabilities(self, x: Tensor, more: Tensor | None = None) -> Tensor:
         if self.params is None:
             return self.shares.to(x).expand(*x.shape[:-1], -1)
         model = self.model(ChoicePropensity)
-        return model.log_probs({key: value.to(x) for key, value in self.params.items()}, x).exp()
+        params = {key: value.to(x) for key, value in self.params.items()}
+        return model.log_probs(params, x, more).exp()
 
 
 def fit_choices(

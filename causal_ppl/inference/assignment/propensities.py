@@ -128,8 +128,7 @@ class LoggingPolicy:
         shape = np.broadcast_shapes(x.shape[:-1], option_columns.shape[:-1])
         if self.dose.params is None:
             return self.dose.shares.to(x).expand(*shape, -1)
-        parts = (x, option_columns[..., 2:].to(x))
-        return self.dose.probabilities(torch.cat([part.expand(*shape, -1) for part in parts], -1))
+        return self.dose.probabilities(x, option_columns[..., 2:].to(x))
 
     def arm_probability(self, log: Log, treated: Tensor) -> Probabilities:
         """Of being treated at all where `treated` is true, and of not being elsewhere."""

@@ -117,6 +117,8 @@ class ActionValueModel:
     ) -> Iterator[ActionValues]:
         """In chunks of rows. A long catalogue is cut to the best options in each direction."""
         actions = max(self.actions(action_set), 2 * len(action_set.options))
+        if doses := self.models.logging.doses:  # support is judged over all bins
+            actions = max(actions, self.actions(replace(action_set, doses=doses.values)))
         for rows in chunks(len(subjects), 64 + 4 * actions):
             yield self._action_values(
                 self.models.logging.with_features(subjects[rows]), action_set, directions

@@ -22,6 +22,7 @@ from causal_ppl.inference.policy.plans import Plan, Recipients, mean_of
 from causal_ppl.runtime import warn
 
 SAMPLE_CELLS, SAMPLE_ROWS = 2_000_000, 50_000
+COUNTED_ROWS = 5_000  # where each trial must price stock and quotas too
 OBJECTIVE_STEPS = 8
 PRICE_LADDER = (0.3, 1.0, 3.0)
 ROUGH = 0.05  # how far a sample's spend may be off when stock and quotas are only priced roughly
@@ -63,7 +64,8 @@ class Allocator:
     def sample(self, subjects: Log, share: float = 1.0) -> Log:
         """Of subjects in random order, as many as `share` of what pricing can afford."""
         actions = self.decision.value_model.actions(self.action_set)
-        most = max(int(share * min(SAMPLE_CELLS / actions, SAMPLE_ROWS)), 1)
+        rows = COUNTED_ROWS if self.limits.has_counts else SAMPLE_ROWS
+        most = max(int(share * min(SAMPLE_CELLS / actions, rows)), 1)
         counted, ids = subjects.weight > 0, subjects.subject
         if ids is None:
             return subjects[counted.nonzero()[:most, 0]]

@@ -39,7 +39,9 @@ class Alternatives(PerRow):
             free, first = utility.masked_fill(is_stocked, -torch.inf).max(1, keepdim=True)
             is_open = is_open & (utility >= free).where(is_stocked, slot == first)
         row = torch.arange(len(dose), device=dose.device)[:, None].expand_as(dose)
-        priority, effects = whom[row, slot, dose], values.effects.movedim(0, -1)[row, slot, dose]
+        place = slot * action.shape[2] + dose
+        priority, effects = whom.flatten(1).gather(1, place), values.effects.flatten(2)
+        effects = effects.gather(2, place.expand(len(effects), -1, -1)).movedim(0, -1)
         value = priority.masked_fill(~is_open, -torch.inf)
         return cls(row.int(), option.int(), dose.short(), priority, value, effects)
 

@@ -130,9 +130,9 @@ class Ledger:
         weight, unit = relative(rows.weight), torch.arange(len(level), device=listed.row.device)
         if rows.subject is not None:
             unit = rows.subject.unique(return_inverse=True)[1]
-        if (unit[listed.row.long()].diff() < 0).any():
-            listed = listed[unit[listed.row.long()].argsort(stable=True)]
-        row = listed.row.long()
+        if (unit[listed.row].diff() < 0).any():
+            listed = listed[unit[listed.row].argsort(stable=True)]
+        row = listed.row
         groups = None if rows.groups is None else rows.groups[row]
         use, room = self.use(listed.option, listed.effects, groups), self.room(level, weight)
         value = listed.value.cpu().double().numpy()
@@ -165,7 +165,7 @@ class Ledger:
         """The best choice among the alternatives that meets every limit."""
         if listed is None or not len(plan):
             return self.within_share(plan, rows)
-        if stranded := len(plan) - len(listed.row.unique()):
+        if stranded := len(plan) - int(torch.bincount(listed.row).count_nonzero()):
             raise ValueError(
                 f"`eligible` leaves {stranded:,} rows no supported action, and the log has no "
                 "untreated baseline. Allow them more candidates, or leave them out."
