@@ -1,6 +1,7 @@
 """Growing a tree of actions. Each node looks two tests ahead, over all pairs of coarse bins."""
 
 import heapq
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import count, product
 
@@ -8,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from causal_ppl.frames.bins import Bins, LevelBins
-from causal_ppl.inference.policy.trees.nodes import Split, Tree
+from causal_ppl.inference.policy.trees.nodes import Split, Tree, walk
 
 # What one look ahead takes. Its time goes with rows × columns² × actions, and bins² for the rows.
 ROWS, COLUMNS, ACTIONS, COARSE_BINS = 10_000, 32, 24, 16
@@ -31,6 +32,16 @@ class Grower:
     leaf_cost: float
 
     def tree(self, max_leaves: int) -> Tree:
+        """A test that several branches repeat may save leaves at the root, so that is tried too."""
+        found = [self._grown(max_leaves, None)]
+        every = walk(found[0][1], self.codes, np.arange(0))
+        tests = [node for _, node, _ in every if isinstance(node, Split)]
+        for column, times in Counter(test.column for test in tests).most_common(1):
+            if times > 2 and column != tests[0].column:
+                found.append(self._grown(max_leaves, next(t for t in tests if t.column == column)))
+        return max(found, key=lambda pair: pair[0])[1]
+
+    def _grown(self, max_leaves: int, first: Split | None) -> tuple[float, Tree]:
         """The best that can be put together from the nodes with most left to gain."""
         root, tickets = self._leaf(np.arange(len(self.reward))), count()
         ideal, queue = self.reward.max(1), [(0.0, next(tickets), 1, root)]
@@ -38,12 +49,17 @@ class Grower:
             if not queue:
                 break
             *_, depth, node = heapq.heappop(queue)
-            self._expand(node, min(4, max_leaves + 1 - depth))
+            is_given = first is not None and node is root
+            node.split = first if is_given else self._ahead(node, min(4, max_leaves + 1 - depth))
+            assert node.split is not None
+            is_left = node.split.goes_left[self.codes[node.split.column, node.rows]]
+            node.children = [self._leaf(node.rows[is_left]), self._leaf(node.rows[~is_left])]
             for child in node.children if depth + 2 <= max_leaves else ():
                 if (regret := ideal[child.rows].sum() - child.best[1][0]) > self.leaf_cost:
                     heapq.heappush(queue, (-regret, next(tickets), depth + 1, child))
         found = self._combined(root, max_leaves)
-        return found[max(found, key=lambda size: found[size][0] - self.leaf_cost * size)][1]
+        net = [(total - self.leaf_cost * size, tree) for size, (total, tree) in found.items()]
+        return max(net, key=lambda pair: pair[0])
 
     def _leaf(self, rows: np.ndarray) -> _Node:
         totals = self.reward[rows].sum(0, dtype=float)
@@ -59,7 +75,8 @@ class Grower:
                 found[a + b] = left[0] + right[0], replace(node.split, left=left[1], right=right[1])
         return found
 
-    def _expand(self, node: _Node, most: int) -> None:
+    def _ahead(self, node: _Node, most: int) -> Split:
+        """Note the node's best trees of depth two, and give the first test of the largest."""
         rows = node.rows[:ROWS]
         useful = _covering(self.reward[rows[:ACTION_ROWS]], node.best[1][1])  # type: ignore[arg-type]
         reward = self.reward[rows][:, useful]
@@ -79,9 +96,7 @@ class Grower:
                 for side, is_split in enumerate(shapes[size][shape])
             ]
             node.best[size] = self._filled(split(tuple(root), *sides), node.rows)
-        node.split = split(tuple(root))
-        is_left = node.split.goes_left[self.codes[node.split.column, node.rows]]
-        node.children = [self._leaf(node.rows[is_left]), self._leaf(node.rows[~is_left])]
+        return split(tuple(root))
 
     def _filled(self, tree: Tree, rows: np.ndarray) -> tuple[float, Tree]:
         """The tree with each leaf's best action, and its total."""
