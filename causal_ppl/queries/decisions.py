@@ -86,7 +86,7 @@ def recommend(
     """
     request = Request(share, budget, capacity, eligible, at_most, at_least, candidates, doses)
     campaign = request.campaign(analysis)
-    if explore is not None and explore != 0:
+    if explore is not None:
         seed = _exploring_seed(campaign, request, explore, random_state)
         work = partial(_explored, share=float(explore), seed=seed)
         if dask_frames.is_lazy(data) and campaign.allocator.limits.binds:
@@ -115,7 +115,7 @@ def _recommended(campaign: Campaign, data: Any) -> pd.DataFrame:
 
 def _exploring_seed(campaign: Campaign, request: Request, explore: Any, random_state: Any) -> int:
     """After refusing what could not be logged with known chances."""
-    if not isinstance(explore, Real) or not 0 < float(explore) <= 1:
+    if not isinstance(explore, Real) or not 0 <= float(explore) <= 1:
         raise ValueError(f"`explore` must lie in [0, 1], such as 0.1, not {explore!r}.")
     if not (
         random_state is None or (isinstance(random_state, Integral) and int(random_state) >= 0)

@@ -29,6 +29,12 @@ def test_the_chances_are_those_of_the_draw(channels, limits):
         assert_stands_for_all(plan.treat & (plan.candidate == arm), chance)
 
 
+def test_with_no_exploring_every_chance_is_zero_or_one(channels):
+    plan = channels.recommend(NEW, explore=0, share=0.3)
+    assert plan.treat.equals(channels.recommend(NEW, share=0.3).treat)
+    assert (plan.propensity == plan.treat).all()
+
+
 def test_tied_subjects_get_true_chances_too(channels):
     plan = channels.recommend(MANY.assign(a=1.0, b=0.0, region="west"), explore=0.3, share=0.4)
     assert plan.treat.sum() == 12_000

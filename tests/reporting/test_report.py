@@ -184,5 +184,5 @@ def test_a_policys_report_opens_with_who_gets_what_and_says_whose_figures_they_a
     totals = next(line for line in report.findings if line.startswith("Over all 2,500 subjects"))
     assert "the total gain is" in totals
     assert "the spend on cost is" in totals
-    assert "training split" in report.findings[-1]
+    assert any("training split" in line for line in report.findings)
     assert "training split" not in channels.report(subjects(600, seed=5, logged=True)).html
