@@ -54,8 +54,10 @@ def limits(repeats: int, seed: int) -> pd.DataFrame:
     _, policy = _fitted("smooth", 20_000, seed)
     rows = _subjects("smooth", MILLION, seed)
     five, found = _five_limits(policy, rows), {}
-    for name, doses in (("one dose", [0.5]), ("all doses", None)):
-        seconds, plan = timed(partial(policy.recommend, doses=doses, **five), rows)
+    one_stock = {"capacity": dict([*five["capacity"].items()][:1])}
+    cases = {"one stock, one dose": one_stock | {"doses": [0.5]}, "one dose": {"doses": [0.5]}}
+    for name, changes in (cases | {"all doses": {}}).items():
+        seconds, plan = timed(partial(policy.recommend, **five | changes), rows)
         treated = plan[plan.treat]
         found[name] = {
             "seconds": seconds,
