@@ -32,7 +32,7 @@ class LiveRows:
             (quota.source, {key(label): place for place, label in enumerate(quota.labels)})
             for quota in allocator.limits.quotas
         ]
-        self.doses, self.gradient = self.tables.decoded(allocator.action_set.doses), posted.gradient
+        self.doses = self.tables.decoded(allocator.action_set.doses)
         self.run = self._recorded(len(covariates.features))
 
     def _used_groupings(self) -> set[int]:
@@ -113,4 +113,4 @@ class LiveRows:
         possible = worth[0, place] > -np.inf
         own = effects[:, 0, slot, dose].T.astype(float) * possible
         plan = treat, possible, options[0, slot], own, familiar & in_range
-        return self.tables.of_arrays(index, self.gradient.numpy(), self.doses[dose], *plan)
+        return self.tables.of_arrays(index, self.posted.gradient.numpy(), self.doses[dose], *plan)

@@ -150,8 +150,7 @@ class Mixture:
     def sensitivities(self, fit: Fit, sides: list[Inputs]) -> tuple[Tensor, Tensor]:
         """The derivatives of the mean, or contrast, in the parameters, and their covariance."""
         program = self._acting(fit.program, sides)
-        spans = {(site.node, site.key): site.span for site in fit.program.sites}
-        places = range(fit.program.size)
+        spans, places = fit.program.spans, range(fit.program.size)
         index = [i for site in program.sites for i in places[spans[site.node, site.key]]]
         # A network's flat directions are flat only at the point where they were found.
         anchor = (fit.mean if fit.anchor is None else fit.anchor)[index].to(sides[0].x)

@@ -26,11 +26,12 @@ class TrainedPolicy:
         """What the policy may read of a log."""
         return acting_view(log, self.columns)
 
-    def allocator(self, limits: Limits | None = None) -> Allocator:
-        return Allocator(self.decision, self.action_set, limits or Limits.unlimited(self.decision))
+    def allocator(self) -> Allocator:
+        """With no limits."""
+        return Allocator(self.decision, self.action_set, Limits.unlimited(self.decision))
 
-    def plan(self, log: Log, limits: Limits | None = None) -> Plan:
-        return self.allocator(limits).plan(self.subjects(log))[0]
+    def plan(self, log: Log) -> Plan:
+        return self.allocator().plan(self.subjects(log))[0]
 
 
 def acting_view(log: Log, columns: tuple[int, ...] | None) -> Log:

@@ -77,8 +77,8 @@ class Explorer:
         return chance * (even @ odds if even.shape[1] > 1 else odds.mean()), odds
 
     def _option_chances(self, odds: Tensor, rows: slice) -> Tensor:
-        eligible = self.subjects[rows].eligible
-        table = odds[None] if eligible is None else odds * eligible
+        eligible = self.subjects.eligible
+        table = odds[None] if eligible is None else odds * eligible[rows]
         return table.expand(rows.stop - rows.start, -1)
 
     def _dose_chances(self, option: Tensor, rows: slice) -> Tensor:
