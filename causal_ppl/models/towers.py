@@ -8,13 +8,14 @@ from causal_ppl.frames.log import Inputs
 from causal_ppl.models.primitive import Primitive
 from causal_ppl.models.priors import Params, Prior
 
-RANK, ACTION_UNITS = 32, 32
+RANK, GATE_RANK, ACTION_UNITS = 20, 12, 32
+WEIGHT_SCALE = 0.5  # the prior's sd beyond the first layer, whose prior is a lasso in training
 DOSE_KNOTS = (-1.5, -0.9, -0.3, 0.3, 0.9, 1.5)  # in standard deviations
 
 
-def layer(inputs: int, units: int, gain: float = 1.0) -> Prior:
+def layer(inputs: int, units: int, gain: float = 1.0, scale: float = 1.0) -> Prior:
     """The weights of a dense layer, with its biases first."""
-    return Prior((1 + inputs, units), jitter=gain * (1 + inputs) ** -0.5)
+    return Prior((1 + inputs, units), scale, jitter=gain * (1 + inputs) ** -0.5)
 
 
 def dense(signal: Tensor, weight: Tensor) -> Tensor:
@@ -23,7 +24,10 @@ def dense(signal: Tensor, weight: Tensor) -> Tensor:
 
 
 class TwoTowers(Primitive):
-    """b(x) + T · ⟨φ(x), ψ(candidate, dose)⟩, so subjects cross actions in one matrix product.
+    """b(x) + T · ⟨φ(x), ψ(a)⟩ · 2σ⟨φ'(x), ψ'(a)⟩, for an action a: a candidate and a dose.
+
+    Subjects cross actions in two matrix products. The second is a gate, as when a good match
+    pays only above some dose, which a sum of products would need many more terms to express.
 
     Args:
         subject: How many of the leading columns of `inputs.x` it reads.
@@ -39,10 +43,10 @@ class TwoTowers(Primitive):
         described = action + len(DOSE_KNOTS)
         return {
             "input": layer(subject, units),
-            "hidden": layer(units, units),
-            "output": layer(units, 1 + RANK, 0.3),
-            "action": layer(described, ACTION_UNITS, 2.0),
-            "action_output": layer(described + ACTION_UNITS, RANK, 0.5),
+            "hidden": layer(units, units, 1.0, WEIGHT_SCALE),
+            "output": layer(units, 1 + RANK + GATE_RANK, 0.3, WEIGHT_SCALE),
+            "action": layer(described, ACTION_UNITS, 2.0, WEIGHT_SCALE),
+            "action_output": layer(described + ACTION_UNITS, RANK + GATE_RANK, 0.5, WEIGHT_SCALE),
         }
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
@@ -54,7 +58,9 @@ class TwoTowers(Primitive):
         described = torch.cat([action, steps], -1)
         hidden = torch.cat([described, silu(dense(described, params["action"]))], -1)
         other = dense(hidden, params["action_output"]) * action[..., :1]
-        return own[..., 0] + torch.einsum("...r,...r->...", own[..., 1:], other)
+        halves = (side.split([RANK, GATE_RANK], -1) for side in (own[..., 1:], other))
+        size, gate = (torch.einsum("...r,...r->...", *pair) for pair in zip(*halves, strict=True))
+        return own[..., 0] + 2 * size * gate.sigmoid()
 
     @property
     def reads_action(self) -> bool:

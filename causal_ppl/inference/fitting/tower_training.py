@@ -8,11 +8,12 @@ from causal_ppl.frames.log import Inputs, action_columns
 from causal_ppl.inference.fitting.gradient_descent import adam, descend, schedule
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.program import Program
-from causal_ppl.models.towers import TwoTowers
+from causal_ppl.models.towers import WEIGHT_SCALE, TwoTowers
 
 MEMBERS, UNITS = 3, 64
 BATCH, RATE = 512, 0.02
 STEPS = (300, 3_000)  # the least and the most
+SURVEYED_ROWS, LEAST_UNEXPLAINED = 10_000, 0.2
 LASSO = 0.15  # on each covariate's weights, in sizes of a gradient that is all noise
 
 
@@ -34,24 +35,48 @@ def train_towers(
     epochs: int,
     rng: np.random.Generator,
 ) -> Tensor:
-    """Go on from the members' weights, each on its own rows. `shape` is the noise's."""
+    """Go on from the members' weights, each on its own rows. `shape` is the noise's.
+
+    The less they leave unexplained, the weaker the prior's pull, and the longer training pays.
+    So a run that leaves far less than it began with is followed by another.
+    """
     log, family, network = likelihood.log, likelihood.family, program.root
     x, y, options = log.x.float(), likelihood.y.float(), log.options.float()
     weight, unit = (log.weight / log.weight.mean()).float(), y.new_ones(())
     params = {k: v.clone().requires_grad_() for k, v in program.unpack(members)[network].items()}
+
+    def inputs_of(batch: Tensor) -> Inputs:
+        return Inputs(x[batch], action_columns(options, log.option[batch], log.dose[batch]))
+
+    def gradients(value: Tensor, batch: Tensor) -> Tensor:
+        """The score is the likelihood's gradient, which spares a pass through its density."""
+        return weight[batch] * family.score(value.detach(), y[batch], unit, shape)[0]
+
     score, information = family.score(torch.zeros_like(y), y, unit, shape)
-    usual = float(information.mean())
-    lasso = LASSO * float((weight * score).std()) / usual / len(y) ** 0.5
-    optimiser, steps = adam(params, RATE), int(np.clip(epochs * len(y) / BATCH, *STEPS))
-    for _ in schedule(optimiser, steps):
-        batch = torch.stack(
-            [own[torch.from_numpy(rng.integers(len(own), size=BATCH))] for own in rows]
-        )
-        inputs = Inputs(x[batch], action_columns(options, log.option[batch], log.dose[batch]))
-        with torch.enable_grad():
-            value = network.compute(params, inputs)
-            # The score is the likelihood's gradient, which spares a pass through its density.
-            gradient = weight[batch] * family.score(value.detach(), y[batch], unit, shape)[0]
-            penalty = lasso * params["input"][:, 1:].norm(dim=-1).sum()
-            descend(optimiser, penalty - (value * gradient).sum() / (BATCH * usual))
+    usual, few = float(information.mean()), likelihood.sample_order[:SURVEYED_ROWS]
+    noise = float((weight * score).std()) / usual / len(y) ** 0.5
+    later = [value for key, value in params.items() if key != "input"]
+
+    def unexplained() -> float:
+        fitted = network.compute(params, inputs_of(few.expand(len(members), -1))).mean(0)
+        share = gradients(fitted, few).var() / (weight * score)[few].var()
+        return float(share.nan_to_num(1.0).clamp(LEAST_UNEXPLAINED, 1))
+
+    def loss(batch: Tensor, decay: float) -> Tensor:
+        value = network.compute(params, inputs_of(batch))
+        penalty = LASSO * noise * params["input"][:, 1:].norm(dim=-1).sum()
+        penalty = penalty + decay * sum(own[:, 1:].square().sum() for own in later) / 2
+        return penalty - (value * gradients(value, batch)).sum() / (BATCH * usual)
+
+    done = 0
+    while True:
+        left = unexplained()
+        steps = int(np.clip(epochs * len(y) / BATCH, STEPS[0] / left, STEPS[1]))
+        if steps <= 2 * done:
+            break
+        optimiser, done = adam(params, RATE), steps
+        for _ in schedule(optimiser, steps):
+            batch = [own[torch.from_numpy(rng.integers(len(own), size=BATCH))] for own in rows]
+            with torch.enable_grad():
+                descend(optimiser, loss(torch.stack(batch), left * (noise / WEIGHT_SCALE) ** 2))
     return torch.cat([value.detach().flatten(1) for value in params.values()], 1)
