@@ -15,7 +15,7 @@ def smoking() -> cp.NESTER:
     model = cp.NESTER(**study.roles).fit(study.data)
     means = study.data.groupby(study.treatment)[study.outcome].mean()
     print("NESTER on NHEFS: what does quitting smoking (qsmk) do to weight gain in kg (wt82_71)?")
-    print(f"\n{model.program_}\n")
+    print(f"\n{model.explain()}\n")
     print(model.average_effect().to_string(float_format=figure))
     print(f"The crude difference, which is confounded, is {means[1] - means[0]:.2f}.")
     return model

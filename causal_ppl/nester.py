@@ -17,6 +17,7 @@ from causal_ppl.frames.treatments import Treatments, is_continuous
 from causal_ppl.inference.assignment.overlap import check_overlap
 from causal_ppl.inference.assignment.region import Region
 from causal_ppl.inference.ensemble.searches import Recipe
+from causal_ppl.inference.estimation.clear_effects import with_clear_effect
 from causal_ppl.inference.estimation.learner import Learner, Models
 from causal_ppl.inference.estimation.recentring import recentred
 from causal_ppl.inference.estimation.user_models import UserModels, note_shares
@@ -26,7 +27,7 @@ from causal_ppl.models.family_names import FAMILIES, choose_family
 from causal_ppl.models.grammar import FIXED_PROGRAMS, Grammar, bind
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.primitive import Primitive
-from causal_ppl.queries import effect_checks, effects
+from causal_ppl.queries import effect_checks, effects, explanations
 from causal_ppl.queries.analysis import Analysis, Training
 from causal_ppl.runtime import default_modes, progress_bar, taking_notes
 
@@ -77,8 +78,10 @@ class NESTER(Estimator):
     model_ = property(method(effects.model))
 
     effect = method(effects.effect)
+    explain = method(explanations.explain)
     predict = method(effects.predict)
     average_effect = method(effects.average_effect)
+    group_differences = method(effects.group_differences)
     average_outcome = method(effects.average_outcome)
     average_slope = method(effects.average_slope)
     cross_fitted = method(effects.cross_fitted)
@@ -147,7 +150,8 @@ class NESTER(Estimator):
             learner = Learner(self._recipe(schema), (family,), schema.actions.doses, users=users)
             rng = np.random.default_rng(seed)
             logging, featured = learner.logging(rows.log, rng)
-            check_overlap(schema, logging, rows.log)
+            advice = "; for an average effect consider target='overlap' or target='treated'"
+            check_overlap(schema, logging, rows.log, advice)
             (mixture,) = learner.outcomes(featured, logging, rng, is_main=True, bar=bar)
             models = learner.with_users(Models(logging, (mixture,)), rows.log, seed)
             # Refits keep the main fit's model of the noise, and find all else for themselves.
@@ -161,6 +165,7 @@ class NESTER(Estimator):
             if self.program is None:
                 mixture = mixture.with_refits([refit.outcomes[0] for refit in crossed.models])
                 mixture = recentred(replace(models, outcomes=(mixture,)), crossed)
+                mixture = with_clear_effect(mixture, crossed, Treatments.of(schema), featured)
             if self.inference == "nuts":
                 likelihood = Likelihood.of(featured, outcome, family)
                 chains = nuts.sample(mixture.best, likelihood, seed + 3, self.n_jobs, bar)

@@ -70,8 +70,7 @@ def program(
     outcomes = schema.roles.outcomes
     outcome = outcomes[0] if outcome is None else outcome
     require_choice(outcome, outcomes, "outcome")
-    mixture = model._analysis.fitted.models.outcomes[outcomes.index(outcome)]
-    root = program_tree(Formula(mixture, schema.names, str(outcome), False))
+    root = program_tree(Formula.of(model._analysis.fitted.models, schema, outcomes.index(outcome)))
     return charts.tree(_axes(ax, charts.tree_size(root)), root)
 
 
@@ -84,10 +83,10 @@ def effects(
     data: Any = None,
     prob: float = 0.95,
 ) -> "Axes":
-    """Doubly robust effects by a covariate, with bands, beside the predicted ones.
+    """Doubly robust effects by a covariate, with bands, beside the means of the predicted ones.
 
-    `by` is a pre-treatment column or a Series; by default, the covariate that the predicted
-    effects follow most.
+    `by` is a pre-treatment column, a Series or a list of them; by default, the covariate that the
+    predicted effects follow most.
     """
     analysis = _require(model, Estimator)._analysis
     queries = policy_checks if isinstance(model, CTPM) else effect_checks

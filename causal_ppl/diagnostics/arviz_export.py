@@ -15,14 +15,14 @@ from causal_ppl.frames.features import Names
 from causal_ppl.frames.log import Inputs, Log
 from causal_ppl.frames.treatments import Action
 from causal_ppl.inference.ensemble.mixture import Mixture
-from causal_ppl.inference.ensemble.pooling import member_program
 from causal_ppl.inference.estimation.estimates import Estimates
-from causal_ppl.inference.fitting.gauss_newton import Fit, Start, fit_program
+from causal_ppl.inference.fitting.gauss_newton import Fit
 from causal_ppl.inference.fitting.jacobians import jacobian
+from causal_ppl.models.factors import rule_text
 from causal_ppl.models.likelihood import Likelihood, log_joint
 from causal_ppl.models.primitive import Site
 from causal_ppl.models.readable import Affine
-from causal_ppl.models.rules import Rules, rule_text
+from causal_ppl.models.rules import Rules
 from causal_ppl.runtime import chunks, draw_seed, torch_seed
 
 if TYPE_CHECKING:
@@ -91,17 +91,6 @@ class Export:
         )
         tree.attrs = attrs
         return tree
-
-
-def member_fit(mixture: Mixture, place: int, likelihood: Likelihood) -> Fit:
-    """One of the averaged programs, with a Laplace posterior of its own."""
-    member = mixture.members[place]
-    pooled = mixture.fits[member.fit]
-    program, mean = member_program(pooled, member)
-    kept = len(mean) - len(member.rules)
-    precision = pooled.precision[[*range(kept), *(kept + rule for rule in member.rules)]]
-    start = Start(program.unpack(mean), program.unpack(precision), pooled.noise)
-    return fit_program(program, likelihood, np.random.default_rng(0), start, steps=5, tune=False)
 
 
 def _laplace_draws(fit: Fit, count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from causal_ppl.frames.groups import crossed
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.treatments import Action
 from causal_ppl.inference.estimation.estimands import MeanOutcome, target_tilt
@@ -144,9 +145,7 @@ class Contrast:
 def by_group(contrasts: Sequence[Contrast], codes: Tensor, labels: pd.Index) -> Estimates:
     """Each contrast's mean gain in each group, beside the predicted one."""
     pairs = [(contrast, codes == code) for contrast in contrasts for code in range(len(labels))]
-    index = pd.MultiIndex.from_product(
-        [pd.Index([contrast.label for contrast in contrasts], name="treatment"), labels]
-    )
+    index = crossed(pd.Index([own.label for own in contrasts], name="treatment"), labels)
     estimates = Estimates.of([contrast.mean(inside) for contrast, inside in pairs], index)
     predicted = np.array([contrast.mean_predicted(inside) for contrast, inside in pairs])
     return replace(estimates, extra={"predicted": predicted})

@@ -1,7 +1,8 @@
 """Whether effects differ between subjects as predicted: RATE, calibration and a projection."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -21,23 +22,31 @@ Row = tuple[str, object, Estimate, float]  # check, term, what was found, what w
 
 
 def heterogeneity(
-    splits: Iterable[Sequence[Contrast]], features: Sequence[Feature], columns: Sequence[int] | None
+    splits: Iterable[Sequence[Contrast]],
+    features: Sequence[Feature],
+    columns: Sequence[int] | None,
+    whole: Sequence[Contrast] = (),
 ) -> Estimates:
     """All checks of all contrasts, averaged over the splits. `columns` are those to project on.
 
     However splits depend on each other, the sd of a mean is at most the mean of the sds. So that is
-    what it gets: the tests stay valid, and no longer turn on one split's luck.
+    what it gets: the tests stay valid, and no longer turn on one split's luck. Columns that were
+    named in advance need no splits, and are projected on the `whole` rows if those are given.
     """
-    tables = [_checked(contrasts, features, columns) for contrasts in splits]
+    projection = partial(_projection, features=features, columns=columns)
+    checks = [_rate, _calibration, *[projection] * (not whole)]
+    tables = [_checked(contrasts, checks) for contrasts in splits]
     rows = pd.concat(tables).groupby(level=[0, 1, 2], sort=False)
     table = rows.mean().assign(df=rows.df.min())[2 * rows.size() >= len(tables)]
+    if whole:
+        table = pd.concat([table, _checked(whole, [projection])])
     estimate, sd, df, low, high, predicted = table.to_numpy().T.copy()
     found = Estimates(table.index, estimate, sd, df, (low, high))
     return replace(found, extra={"p_value": found.p_value, "predicted": predicted})
 
 
 def _checked(
-    contrasts: Sequence[Contrast], features: Sequence[Feature], columns: Sequence[int] | None
+    contrasts: Sequence[Contrast], checks: Sequence[Callable[[Contrast], Iterator[Row]]]
 ) -> pd.DataFrame:
     keys, estimates, predicted = [], [], []
     for contrast in contrasts:
@@ -45,12 +54,7 @@ def _checked(
             raise Unavailable(
                 "The log supports an action for too few of these rows. See overlap()."
             )
-        rows = (
-            *_rate(contrast),
-            *_calibration(contrast),
-            *_projection(contrast, features, columns),
-        )
-        for check, term, estimate, forecast in rows:
+        for check, term, estimate, forecast in (row for own in checks for row in own(contrast)):
             keys.append((check, contrast.label, term))
             estimates.append(estimate)
             predicted.append(forecast)
@@ -142,7 +146,7 @@ def _projection(
     elif len(columns) > 4 * room:
         raise ValueError(
             f"{len(columns)} encoded columns are too many to project on with "
-            f"{len(x):,} held-out rows. Name fewer `covariates`."
+            f"{len(x):,} rows. Name fewer `covariates`."
         )
     design = x[:, list(columns)].double() * x.new_tensor([features[c].scale for c in columns])
     forecasts = _slopes(contrast, design, contrast.predicted)

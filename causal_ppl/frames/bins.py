@@ -17,6 +17,7 @@ from causal_ppl.frames.anonymity import MIN_GROUP
 from causal_ppl.frames.groupings import zone_of
 
 MOST_BINS = 256
+EVEN = np.linspace(0, 1, MOST_BINS)
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,12 @@ class NumberBins:
     is_flag: bool
 
     @classmethod
-    def learn(cls, column: pd.Series, kind: columns.Kind) -> NumberBins:
+    def learn(cls, column: pd.Series, kind: columns.Kind, shares: np.ndarray = EVEN) -> NumberBins:
         values = columns.read_numbers(column, kind)
         seen = np.sort(values[~np.isnan(values)])
         levels = np.unique(seen)
-        if len(levels) > MOST_BINS:
-            levels = np.unique(seen[np.linspace(0, len(seen) - 1, MOST_BINS).astype(int)])
+        if len(levels) > len(shares):
+            levels = np.unique(seen[(shares * (len(seen) - 1)).astype(int)])
         if kind == "date":
             zone = zone_of(column)
             found = (_roundest_moment(*pair, zone) for pair in pairwise(levels))
@@ -60,6 +61,13 @@ class NumberBins:
         values = columns.read_numbers(column, self.kind)
         cuts = [cut.timestamp() / 86_400 for cut in self.cuts] if self.kind == "date" else self.cuts
         return np.where(np.isnan(values), self.missing, np.searchsorted(cuts, values, "right"))
+
+    def coarsened(self, inside: np.ndarray) -> tuple[NumberBins, np.ndarray]:
+        """With only the cuts that bound these bins, and which of the new bins they are."""
+        kept = np.flatnonzero(np.diff(inside[: len(self.cuts) + 1]))
+        missing = len(kept) + 1 if self.has_missing else int(kept.searchsorted(self.missing))
+        bins = replace(self, cuts=tuple(self.cuts[place] for place in kept), missing=missing)
+        return bins, inside[[0, *kept + 1, *[-1] * self.has_missing]]
 
     def ends(self, inside: np.ndarray) -> tuple[Any, Any] | None:
         """The cuts around a run of bins, with None for an open end; or None if it has no number."""
@@ -103,16 +111,22 @@ class LevelBins:
         place = {key: code for code, key in enumerate(self.keys)}
         return np.array([place.get(key, len(place)) for key in (*labels, "")])[codes]
 
+    def coarsened(self, inside: np.ndarray) -> tuple[LevelBins, np.ndarray]:
+        """With only the labels that differ from all others, and which of the new bins are in."""
+        kept = np.flatnonzero(inside != inside[-1])
+        keys, spellings = (tuple(own[k] for k in kept) for own in (self.keys, self.spellings))
+        return LevelBins(self.source, keys, spellings), inside[[*kept, -1]]
+
 
 type Bins = NumberBins | LevelBins
 
 
-def learn_bins(frame: pd.DataFrame) -> list[Bins]:
-    """Durations are left out, since databases share no way to write one."""
-    kinds = {name: columns.kind_of(column) for name, column in frame.items()}
+def learn_bins(frame: pd.DataFrame, shares: np.ndarray = EVEN) -> list[Bins]:
+    """Cut near these quantiles. Durations are left out: databases write them differently."""
+    kinds = [columns.kind_of(column) for _, column in frame.items()]
     found = (
-        LevelBins.learn(frame[name]) if kind == "label" else NumberBins.learn(frame[name], kind)
-        for name, kind in kinds.items()
+        LevelBins.learn(column) if kind == "label" else NumberBins.learn(column, kind, shares)
+        for (_, column), kind in zip(frame.items(), kinds, strict=True)
         if kind != "duration"
     )
     return [bins for bins in found if bins.size > 1]

@@ -202,12 +202,25 @@ def _learn_numbers(column: pd.Series, kind: columns.Kind, group: int) -> NumberE
         scale = span if two_valued else span * float(((filled - center) / span).std())
         whole = "whole" if (seen == seen.round()).all() else "number"
         features = [Feature(str(name), name, center, scale, "date" if kind == "date" else whole)]
+    features[0] = _annotated(features[0], (low, high), bool(cut), fill if missing.any() else None)
     if missing.any():
         features.append(_missing_flag(name, float(missing.mean())))
     # An end that was cut gets no margin, so that the fitted rows encode as they did here.
     margin = RANGE_MARGIN * (high - low)
     low, high = low - margin * bool(low <= seen[0]), high + margin * bool(high >= seen[-1])
     return NumberEncoder(name, kind, fill, low, high, tuple(features))
+
+
+def _annotated(
+    feature: Feature, span: tuple[float, float], is_cut: bool, fill: float | None
+) -> Feature:
+    low, high, usual = (
+        feature.value_text((value - feature.center) / feature.scale) for value in (*span, fill or 0)
+    )
+    changes = [f"is held between {low} and {high}"] * is_cut
+    changes += [f"counts as {usual} where it is missing"] * (fill is not None)
+    note = f"{feature.symbol} {', and '.join(changes)}." * bool(changes)
+    return replace(feature, span=span, note=note)
 
 
 def _missing_flag(name: Hashable, share: float) -> Feature:

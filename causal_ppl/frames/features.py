@@ -3,9 +3,10 @@
 import math
 import re
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
+import pandas as pd
 
 # Programs address covariates from 0 up and the action's columns from -1 down.
 TREATED = -1
@@ -22,6 +23,8 @@ class Feature:
     scale: float = 1.0
     kind: str = "number"  # or "whole", "date", "flag"
     negation: str = ""  # for a flag, how its absence reads
+    span: tuple[float, float] = (-math.inf, math.inf)  # of the fitted values
+    note: str = ""  # where it is not the column as it stands
 
     @property
     def symbol(self) -> str:
@@ -56,6 +59,8 @@ class Names:
 
     covariates: tuple[Feature, ...]
     action: tuple[Feature, ...]
+    # The further columns that follow from the propensity, at each of many propensities.
+    propensities: np.ndarray | None = field(default=None, compare=False)
 
     def __getitem__(self, column: int) -> Feature:
         if column < 0:
@@ -72,4 +77,7 @@ def quoted(name: object) -> str:
 
 def level_flag(source: Hashable, label: object, center: float = 0.0) -> Feature:
     name = quoted(source)
-    return Feature(f"{name} == {label!r}", source, center, 1.0, "flag", f"{name} != {label!r}")
+    if isinstance(label, pd.Interval):
+        return Feature(f"{name} in {label}", source, center, 1.0, "flag", f"{name} not in {label}")
+    shown = repr(label if isinstance(label, str | int | float) else str(label))
+    return Feature(f"{name} == {shown}", source, center, 1.0, "flag", f"{name} != {shown}")

@@ -15,7 +15,35 @@ NUMERIC_LEVELS = 20
 
 
 def read_groups(rows: Rows, by: Any, roles: Roles) -> tuple[np.ndarray, pd.Index]:
-    """A code for each row of the log, and the labels. A continuous column is cut into fifths."""
+    """A code for each row of the log, and the labels: of a column, or of a list's combinations."""
+    if not isinstance(by, list):
+        return _read_column(rows, by, roles)
+    if not by or len(by) > limits.MAX_GROUP_COLUMNS:
+        raise ValueError(
+            f"`by` lists from 1 to {limits.MAX_GROUP_COLUMNS} columns, not {len(by):,}. To give "
+            "each row's group, pass a Series."
+        )
+    codes, labels = zip(*(_read_column(rows, own, roles) for own in by), strict=True)
+    if len(by) == 1:
+        return codes[0], labels[0]
+    cells, grouped = np.unique(np.stack(codes), axis=1, return_inverse=True)
+    limits.refuse_above(cells.shape[1], limits.MAX_GROUPS, "groups", "Use fewer columns in `by`.")
+    return grouped, pd.MultiIndex.from_arrays([*map(pd.Index.take, labels, cells, strict=True)])
+
+
+def crossed(outer: pd.Index, inner: pd.Index) -> pd.MultiIndex:
+    """Each of `inner` under each of `outer`, with the levels of both."""
+    places = np.divmod(np.arange(len(outer) * len(inner)), len(inner))
+    sides = [index.take(own) for index, own in zip((outer, inner), places, strict=True)]
+    # pandas would take a level that is named 0 for the first.
+    plain = [side.set_names([None] * side.nlevels) for side in sides]
+    parts = [own.get_level_values(k).factorize() for own in plain for k in range(own.nlevels)]
+    codes, levels = zip(*parts, strict=True)
+    return pd.MultiIndex(levels, codes, names=[*outer.names, *inner.names])
+
+
+def _read_column(rows: Rows, by: Any, roles: Roles) -> tuple[np.ndarray, pd.Index]:
+    """A continuous column is cut into fifths."""
     if isinstance(by, pd.Series):
         column = aligned(by, rows.index)[rows.keep]
     elif isinstance(by, Hashable):
@@ -23,7 +51,7 @@ def read_groups(rows: Rows, by: Any, roles: Roles) -> tuple[np.ndarray, pd.Index
             raise ValueError(f"by={by!r} is not known before treatment. Group by a column that is.")
         column = rows.column(by)[rows.keep]
     else:
-        raise TypeError(f"`by` takes one column name or a Series, not {type(by).__name__}.")
+        raise TypeError(f"`by` takes column names or Series, not {type(by).__name__}.")
     kind = columns.kind_of(column)
     if kind != "label" and column.nunique() > NUMERIC_LEVELS:
         column = _fifths(column, kind)
@@ -56,17 +84,34 @@ def _fifths(column: pd.Series, kind: columns.Kind) -> pd.Series:
     levels, counts = np.unique(values[~np.isnan(values)], return_counts=True)
     masses = levels[counts * QUANTILE_GROUPS >= counts.sum()]
     stretch = masses.searchsorted(values) + masses.searchsorted(values, "right")
-    codes, labels = np.full(len(values), -1), list[str]()
+    codes, ends = np.full(len(values), -1), list[tuple]()
     for _, part in shown.dropna().groupby(stretch[~np.isnan(values)]):
-        if part.nunique() == 1:
-            codes[part.index] = len(labels)
-            labels.append(columns.level_key(part.iloc[0]))
-            continue
         pieces = max(1, round(QUANTILE_GROUPS * len(part) / counts.sum()))
-        cut = pd.qcut(part, pieces, duplicates="drop").cat
-        codes[part.index] = len(labels) + cut.codes.astype(int)
-        labels += map(str, cut.categories)
-    return pd.Series(pd.Categorical.from_codes(codes, labels), name=column.name)
+        cut = pd.qcut(part, pieces, labels=False, duplicates="drop").fillna(0)
+        for _, own in part.groupby(cut):
+            codes[own.index] = len(ends)
+            ends.append((own.min(), own.max()))
+    return pd.Series(pd.Categorical.from_codes(codes, _ranges(ends)), name=column.name)
+
+
+def _ranges(ends: list[tuple]) -> list[str]:
+    """`20,400 to 31,000`, with the fewest digits that keep the groups apart."""
+
+    def written(value: Any, digits: int) -> str:
+        if isinstance(value, pd.Timestamp):
+            return str(value.date() if digits <= 3 else value)
+        whole = float(value).is_integer() and abs(value) < 10_000  # such as ages and years
+        is_large = bool(max(abs(ends[0][0]), abs(ends[-1][1])) >= 10_000)
+        rounded = float(value if whole else f"{value:.{digits}g}")
+        return f"{rounded + 0.0:{',' * is_large}.15g}"
+
+    for digits in range(3, 18):
+        pairs = [[written(end, digits) for end in pair] for pair in ends]
+        if all((low == high) == (a == b) for (low, high), (a, b) in zip(ends, pairs, strict=True)):
+            labels = [" to ".join(dict.fromkeys(pair)) for pair in pairs]
+            if len(set(labels)) == len(labels):
+                return labels
+    return [f"{low!r} to {high!r}" for low, high in ends]
 
 
 def aligned[T: (pd.Series, pd.DataFrame)](given: T, index: pd.Index) -> T:

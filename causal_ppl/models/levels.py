@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from causal_ppl.frames.log import Inputs
-from causal_ppl.models.expressions import Sum, number
-from causal_ppl.models.primitive import Graph, Primitive, Readable, View
+from causal_ppl.models.primitive import Graph, Primitive, View
 from causal_ppl.models.priors import Params
+from causal_ppl.models.terms import Call, Term, Terms
 
 
 def cell_of(codes: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
@@ -18,7 +18,7 @@ def cell_of(codes: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
     return cell
 
 
-class Levels(Readable):
+class Levels(Primitive):
     """A table of intercepts with Normal posteriors, which are fitted before the other weights.
 
     Args:
@@ -41,9 +41,9 @@ class Levels(Readable):
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         return self.settings["mean"].to(inputs.x)[self.cells(inputs)]
 
-    def parts(self, view: View, scale: float) -> Sum:
-        spread = number(abs(scale) * self.settings["spread"])
-        return Sum.of(f"(a value for each {self.settings['name']}, with sd {spread})")
+    def parts(self, view: View, scale: float) -> Terms:
+        call = Call((f"a value for each {self.settings['name']}",), "levels", id(self))
+        return (Term(scale * self.settings["spread"], (), (call,)),)
 
 
 def levels_in(node: Primitive) -> list[Levels]:

@@ -265,7 +265,8 @@ class Goal:
             if name not in named:
                 raise ValueError(
                     f"The budget names {name!r}, which was not modelled. Budget one of "
-                    f"{list(named)}, or refit with outcomes=[{name!r}]."
+                    f"{list(named)}, or if it is a column of outcomes, refit with "
+                    f"outcomes=[{name!r}]."
                 )
             if not isinstance(amount, Real) or not 0 <= float(amount) < math.inf:
                 raise ValueError(f"The budget on {name!r} must be zero or more, not {amount!r}.")

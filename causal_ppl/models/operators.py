@@ -6,24 +6,16 @@ import operator
 import torch
 from torch import Tensor
 
-from causal_ppl.frames.features import TREATED
 from causal_ppl.frames.log import Inputs
-from causal_ppl.models.expressions import Sum, number
-from causal_ppl.models.primitive import Primitive, Readable, View
+from causal_ppl.models.expressions import number
+from causal_ppl.models.factors import IF_CONTROL
+from causal_ppl.models.primitive import Primitive, View
 from causal_ppl.models.priors import Params, Prior
-from causal_ppl.models.readable import Constant, Treated
+from causal_ppl.models.readable import Treated
+from causal_ppl.models.terms import Call, Term, Terms, scaled, times
 
 
-def _by_arm(view: View, *sides: Sum) -> Sum:
-    """What treated rows get and, if there is a second side, what the controls get."""
-    if view.treated is not None:
-        return Sum.joined([*(sides[:1] if view.treated else sides[1:])])
-    tests = view.names[TREATED].symbol, view.names[TREATED].negation
-    arms = zip(tests, sides, strict=False)
-    return Sum.joined([Sum.of(f"if {test}: ", side, conditional=True) for test, side in arms])
-
-
-class Add(Readable):
+class Add(Primitive):
     """The sum of any number of operands."""
 
     cost = 0.0
@@ -31,22 +23,22 @@ class Add(Readable):
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         return functools.reduce(operator.add, operands) if operands else inputs.x.new_zeros(())
 
-    def parts(self, view: View, scale: float) -> Sum:
-        return Sum.joined([operand.expression(view, scale) for operand in self.operands])
+    def parts(self, view: View, scale: float) -> Terms:
+        return tuple(term for operand in self.operands for term in operand.expression(view, scale))
 
 
-class Subtract(Readable):
+class Subtract(Primitive):
     """The first operand minus the second."""
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         return operands[0] - operands[1]
 
-    def parts(self, view: View, scale: float) -> Sum:
+    def parts(self, view: View, scale: float) -> Terms:
         left, right = self.operands
-        return Sum.joined([left.expression(view, scale), right.expression(view, -scale)])
+        return left.expression(view, scale) + right.expression(view, -scale)
 
 
-class Multiply(Readable):
+class Multiply(Primitive):
     """The product of two operands."""
 
     cost = 0.0
@@ -54,29 +46,24 @@ class Multiply(Readable):
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         return operands[0] * operands[1]
 
-    def parts(self, view: View, scale: float) -> Sum:
+    def parts(self, view: View, scale: float) -> Terms:
         left, right = self.operands
-        if isinstance(left, Constant):
-            return right.expression(view, scale * float(view.values[left]["weight"]))
-        if isinstance(left, Treated):
-            return _by_arm(view, right.expression(view, scale))
-        factors = left.expression(view, 1.0), right.expression(view, scale)
-        return Sum.of(*factors[0].as_factor, " * ", *factors[1].as_factor)
+        return times(left.expression(view, 1.0), right.expression(view, scale))
 
 
-class Divide(Readable):
+class Divide(Primitive):
     """`a / (0.1 + softplus(b))`: a denominator that cannot reach zero."""
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         return operands[0] / (0.1 + torch.nn.functional.softplus(operands[1]))
 
-    def parts(self, view: View, scale: float) -> Sum:
+    def parts(self, view: View, scale: float) -> Terms:
         top, bottom = self.operands
-        denominator = " / (0.1 + softplus(", bottom.expression(view, 1.0), "))"
-        return Sum.of(*top.expression(view, scale).as_factor, *denominator)
+        inverse = Call(("1 / (0.1 + softplus(", bottom.expression(view, 1.0), "))"))
+        return times(top.expression(view, scale), (Term(1.0, (), (inverse,)),))
 
 
-class IfThenElse(Readable):
+class IfThenElse(Primitive):
     """`sigmoid(β c) a + (1 - sigmoid(β c)) b`. It hardens as β grows; `beta=None` is hard."""
 
     def __init__(self, *operands: Primitive, beta: float | None = 4.0) -> None:
@@ -94,19 +81,19 @@ class IfThenElse(Readable):
         gate = (condition > 0).to(then) if beta is None else torch.sigmoid(beta * condition)
         return gate * then + (1 - gate) * otherwise
 
-    def parts(self, view: View, scale: float) -> Sum:
+    def parts(self, view: View, scale: float) -> Terms:
         condition = self.operands[0]
         then, otherwise = (operand.expression(view, scale) for operand in self.operands[1:])
         if isinstance(condition, Treated):
-            return _by_arm(view, then, otherwise)
-        if self.is_sigmoid:
-            gate = condition.expression(view, self.settings["beta"])
-            return Sum.of(*then.as_factor, " * sigmoid(", gate, ")")
-        test = condition.expression(view, 1.0)
-        return Sum.of("if ", test, " > 0: ", then, " else: ", otherwise, conditional=True)
+            treated, untreated = condition.expression(view, 1.0), (Term(1.0, (IF_CONTROL,)),)
+            return times(treated, then) + times(untreated, otherwise)
+        beta = self.settings["beta"]
+        index = condition.expression(view, beta or 1.0)
+        gate = Call.of("sigmoid", index) if beta else Call(("(", index, " > 0)"))
+        return otherwise + times(then + scaled(otherwise, -1), (Term(1.0, (), (gate,)),))
 
 
-class Exp(Readable):
+class Exp(Primitive):
     """`(exp(k u) - 1) / k` with a learned rate k, so it passes smoothly through linear.
 
     It levels off where `k u` passes the setting `ceiling`, which a fit takes from its rows.
@@ -130,10 +117,11 @@ class Exp(Readable):
         rate = self.rate(params)
         return torch.expm1((rate * operands[0]).clamp(max=self.ceiling)) / rate
 
-    def parts(self, view: View, scale: float) -> Sum:
+    def parts(self, view: View, scale: float) -> Terms:
         rate = float(self.rate(view.values[self]))
-        index = self.operands[0].expression(view, rate)
-        return Sum.of(f"{number(scale / rate)} * expm1(", index, ")")
+        note = f"Exponents count as at most {number(self.ceiling)}."
+        call = Call.of("expm1", self.operands[0].expression(view, rate), id(self), note)
+        return (Term(scale / rate, (), (call,)),)
 
 
 class Hole(Primitive):

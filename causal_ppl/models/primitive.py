@@ -14,8 +14,9 @@ from torch import Tensor
 
 from causal_ppl.frames.features import Names, quoted
 from causal_ppl.frames.log import Inputs, contracted
-from causal_ppl.models.expressions import Sum, number
+from causal_ppl.models.printing import printed
 from causal_ppl.models.priors import Params, Prior, under_priors, weights
+from causal_ppl.models.terms import Call, Term, Terms
 
 Values = Mapping["Primitive", Params]
 
@@ -26,11 +27,10 @@ class Positions(tuple[int, ...]):
 
 @dataclass(frozen=True)
 class View:
-    """What a primitive needs in order to print: values, names and, maybe, an assumed arm."""
+    """What a primitive needs in order to print: the fitted values, and the columns' names."""
 
     values: Values
     names: Names
-    treated: bool | None = None
 
 
 def register(kind: Any, registry: dict[str, Any]) -> None:
@@ -74,13 +74,27 @@ class Primitive(PyroModule):
         return None
 
     def describe(self, view: View, scale: float) -> str:
-        """The formula of `scale` times this node."""
-        arguments = [operand.describe(view, 1.0) for operand in self.operands]
-        return f"{number(scale)} * {type(self).__name__.lower()}({', '.join(arguments)})"
+        """The formula of `scale` times this node. Override it to print one of your own."""
+        return str(printed(self.parts(view, scale), view.names))
 
-    def expression(self, view: View, scale: float) -> Sum:
-        """That formula in parts."""
-        return Sum.of(self.describe(view, scale))
+    def parts(self, view: View, scale: float) -> Terms:
+        """That formula as terms. By default a name, with a number if others share it."""
+        alike = [node for node in view.values if type(node) is type(self)]
+        name = type(self).__name__.lower() + (f"_{alike.index(self) + 1}" if alike[1:] else "")
+        arguments = [piece for own in self.arguments(view) for piece in (", ", own)][1:]
+        call = Call((f"{name}(", *arguments, ")"), "", id(self), self.reads_action)
+        return (Term(scale, (), (call,)),)
+
+    def arguments(self, view: View) -> list[str | Terms]:
+        return [operand.expression(view, 1.0) for operand in self.operands]
+
+    def expression(self, view: View, scale: float) -> Terms:
+        """`parts`, or the text of a user's own `describe`."""
+        if type(self).describe is Primitive.describe:
+            return self.parts(view, scale)
+        text = self.describe(view, scale)
+        text = f"({text})" if self.reads_action or " + " in text or " - " in text else text
+        return (Term(1.0, (), (Call((text,), "", id(self), self.reads_action),)),)
 
     @property
     def reads_action(self) -> bool:
@@ -97,20 +111,6 @@ class Primitive(PyroModule):
     def extra_repr(self) -> str:
         settings = [f"{name}={value!r}" for name, value in self.settings.items()]
         return ", ".join([*map(repr, self.operands), *settings])
-
-
-class Readable(Primitive):
-    """A primitive whose formula has parts that can be listed, or drawn as a tree."""
-
-    def parts(self, view: View, scale: float) -> Sum:
-        raise NotImplementedError
-
-    def describe(self, view: View, scale: float) -> str:
-        return str(self.parts(view, scale))
-
-    def expression(self, view: View, scale: float) -> Sum:
-        is_own = type(self).describe is Readable.describe  # a user's subclass may have another
-        return self.parts(view, scale) if is_own else super().expression(view, scale)
 
 
 class Leaf(Primitive):
@@ -142,15 +142,12 @@ class Leaf(Primitive):
             return self
         return self.rebuilt(self.operands, columns=resolve(columns))
 
-    def arguments(self, view: View) -> str:
+    def arguments(self, view: View) -> list[str | Terms]:
         """The columns that it reads, those of the action first."""
         ordered = sorted(self.columns, key=lambda column: column >= 0)
         sources = dict.fromkeys(quoted(view.names[column].source) for column in ordered)
         shown = [*sources][:5] + [f"and {len(sources) - 5} more"] * (len(sources) > 5)
-        return ", ".join(shown + [operand.describe(view, 1.0) for operand in self.operands])
-
-    def describe(self, view: View, scale: float) -> str:
-        return f"{number(scale)} * {type(self).__name__.lower()}({self.arguments(view)})"
+        return [*shown, *super().arguments(view)]
 
 
 class Linear(Primitive):

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from causal_ppl.models.factors import Rule
 from causal_ppl.models.levels import Levels, levels_in
 from causal_ppl.models.operators import Add, Hole, Multiply
 from causal_ppl.models.primitive import Graph, Linear, Primitive
 from causal_ppl.models.readable import Treated
-from causal_ppl.models.rules import Rule, Rules
+from causal_ppl.models.rules import Rules
 
 
 def addends(node: Primitive) -> Iterator[Primitive]:

@@ -1,18 +1,21 @@
 """Leaves that print as formulas: constants, affine sums and dose curves."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from causal_ppl.frames.features import DOSE, TREATED
+from causal_ppl.frames.features import DOSE
 from causal_ppl.frames.log import Inputs, contracted
-from causal_ppl.models.expressions import Part, Sum, bracketed, number
-from causal_ppl.models.primitive import Leaf, Linear, Primitive, Readable, View
+from causal_ppl.models.expressions import number
+from causal_ppl.models.factors import IF_TREATED, LINE, Factor
+from causal_ppl.models.primitive import Leaf, Linear, Primitive, View
 from causal_ppl.models.priors import Params, Prior
+from causal_ppl.models.terms import Call, Term, Terms
 
 
-class Constant(Readable, Linear):
+class Constant(Linear):
     """One learned number."""
 
     cost = 0.0
@@ -26,11 +29,11 @@ class Constant(Readable, Linear):
     def features(self, inputs: Inputs) -> Tensor:
         return inputs.x.new_ones((1, *inputs.x.shape[:-1]))
 
-    def parts(self, view: View, scale: float) -> Sum:
-        return Sum(scale * float(view.values[self]["weight"]))
+    def parts(self, view: View, scale: float) -> Terms:
+        return (Term(scale * float(view.values[self]["weight"])),)
 
 
-class Treated(Readable):
+class Treated(Primitive):
     """1 on treated rows and 0 on controls: the paper's `subset(v, {0})`."""
 
     cost = 0.0
@@ -42,14 +45,11 @@ class Treated(Readable):
     def reads_action(self) -> bool:
         return True
 
-    def parts(self, view: View, scale: float) -> Sum:
-        if view.treated is not None:
-            return Sum(scale * view.treated)
-        name = view.names[TREATED].symbol
-        return Sum.of(name if scale == 1 else f"{number(scale)} * ({name})")
+    def parts(self, view: View, scale: float) -> Terms:
+        return (Term(scale, (IF_TREATED,)),)
 
 
-class Affine(Readable, Leaf, Linear):
+class Affine(Leaf, Linear):
     """A weighted sum of centred columns, plus a bias if asked for.
 
     Args:
@@ -60,7 +60,6 @@ class Affine(Readable, Leaf, Linear):
     """
 
     cost = 1.0
-    MOST_SHOWN = 8
 
     def __init__(self, *, columns: Any = None, scale: float | None = None, bias: bool = False):
         super().__init__(columns=columns, scale=scale, bias=bias)
@@ -82,35 +81,13 @@ class Affine(Readable, Leaf, Linear):
         value = inputs.project(self.columns, weight[:count])
         return value + weight[count] if self.settings["bias"] else value
 
-    def parts(self, view: View, scale: float) -> Sum:
-        """The constant, and the slopes in order of size, with the slight ones summed up."""
-        weights = view.values[self]["weight"]
-        constant = float(weights[-1]) if self.settings["bias"] else 0.0
-        slopes, adjusts = [], False
-        for column, weight in zip(self.columns, weights.tolist(), strict=False):
-            feature = view.names[column]
-            if column == TREATED and view.treated is not None:
-                constant += weight * view.treated
-            elif column >= len(view.names.covariates):
-                adjusts = True
-            elif feature.kind == "flag":
-                constant -= weight * feature.center
-                name = bracketed(feature.symbol)
-                slopes.append((abs(weight) / 2, f"{number(scale * weight)} * {name}"))
-            else:
-                name = bracketed(feature.offset_text(0))
-                slopes.append((abs(weight), f"{number(scale * weight / feature.scale)} * {name}"))
-        slopes.sort(reverse=True)
-        shown = [text for _, text in slopes]
-        if self.settings["scale"] is None:
-            kept = sum(size >= 0.1 * slopes[0][0] for size, _ in slopes[: self.MOST_SHOWN])
-            if len(slopes) - kept > 1:
-                shown[kept:] = [f"({len(slopes) - kept} smaller slopes)"]
-        shown += ["(propensity adjustment)"] * adjusts
-        return Sum(scale * constant, tuple(Part((text,)) for text in shown))
+    def parts(self, view: View, scale: float) -> Terms:
+        rules = [(Factor(column, LINE, 0.0),) for column in self.columns] + [()]
+        weights = view.values[self]["weight"].tolist()
+        return tuple(Term(scale * w, rule) for w, rule in zip(weights, rules, strict=False))
 
 
-class ShiftedCurve(Readable):
+class ShiftedCurve(Primitive):
     """A smooth function of the dose less its operand, so that a peak can move with the subject.
 
     It is flat beyond `low` and `high`, and zero on control rows.
@@ -140,17 +117,16 @@ class ShiftedCurve(Readable):
     def reads_action(self) -> bool:
         return True
 
-    def parts(self, view: View, scale: float) -> Sum:
+    def parts(self, view: View, scale: float) -> Terms:
         doses = torch.linspace(self.settings["low"], self.settings["high"], 5, dtype=torch.float64)
-        values, dose = (
-            scale * view.values[self]["weight"].cpu() @ self.bumps(doses),
-            view.names[DOSE],
-        )
-        pairs = zip(doses.tolist(), values, strict=True)
+        values = scale * view.values[self]["weight"].cpu() @ self.bumps(doses)
+        dose, size = view.names[DOSE], math.copysign(1, scale)
+        pairs = zip(doses.tolist(), size * values, strict=True)
         points = ", ".join(f"{dose.value_text(d)}: {number(value)}" for d, value in pairs)
-        shifts = [operand.expression(view, -dose.scale) for operand in self.operands]
-        argument = Sum.joined([Sum.of(dose.symbol), *shifts])
-        return Sum.of("curve(", argument, f"; {points})")
+        raw = Term(dose.scale, (Factor(DOSE, LINE, -dose.center / dose.scale),))
+        shifts = (term for own in self.operands for term in own.expression(view, -dose.scale))
+        call = Call(("curve(", (raw, *shifts), f"; {points})"), node=id(self))
+        return (Term(size, (IF_TREATED,), (call,)),)
 
 
 class Curve(ShiftedCurve, Linear):

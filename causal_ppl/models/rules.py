@@ -1,80 +1,17 @@
 """Rules on named columns: sums of products of thresholds, hinges and category tests."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from causal_ppl.frames.features import DOSE, TREATED, Names
 from causal_ppl.frames.log import Inputs
-from causal_ppl.models.expressions import Part, Sum, bracketed, number
-from causal_ppl.models.primitive import Linear, Readable, View
+from causal_ppl.models.factors import Factor, Rule
+from causal_ppl.models.primitive import Linear, View
 from causal_ppl.models.priors import Params, Prior
+from causal_ppl.models.terms import Term, Terms
 
-LINE, RISE, FALL, ABOVE, BELOW = range(5)
-MIRROR = {LINE: LINE, RISE: FALL, FALL: RISE, ABOVE: BELOW, BELOW: ABOVE}
 USUAL_SCALE = 0.5  # of a rule's weight, in standard units
-
-
-class Factor(NamedTuple):
-    """`x - knot`, a hinge on either side of the knot, or a test against it."""
-
-    column: int
-    kind: int
-    knot: float
-
-    @property
-    def is_test(self) -> bool:
-        return self.kind >= ABOVE
-
-    def text(self, names: Names) -> str:
-        feature = names[self.column]
-        if self.is_test:
-            return feature.test_text(self.knot, self.kind == ABOVE)
-        if self.kind == FALL:
-            return f"max({feature.value_text(self.knot)} - {feature.symbol}, 0)"
-        offset = feature.offset_text(self.knot)
-        return f"max({offset}, 0)" if self.kind == RISE else bracketed(offset)
-
-
-Rule = tuple[Factor, ...]
-IF_TREATED = Factor(TREATED, ABOVE, 0.5)
-IF_CONTROL = Factor(TREATED, BELOW, 0.5)
-
-
-def make_rule(factors: Iterable[Factor]) -> Rule:
-    """Factors in a fixed order, keeping only the tighter of two like tests on a column."""
-    tests: dict[tuple[int, int], Factor] = {}
-    others = []
-    for factor in factors:
-        if factor.is_test:
-            rival = tests.get(factor[:2], factor)
-            tests[factor[:2]] = max(factor, rival) if factor.kind == ABOVE else min(factor, rival)
-        else:
-            others.append(factor)
-    return tuple(sorted([*tests.values(), *others]))
-
-
-def is_effect(rule: Rule) -> bool:
-    return bool(rule) and rule[0].column < 0
-
-
-def rule_text(rule: Rule, names: Names, weight: float | None = None) -> str:
-    """`if age > 54 and smoker: 2.1 * max(dose - 3, 0)`; without a weight, the shape alone."""
-    ordered = sorted(rule, key=lambda factor: (factor.column >= 0, abs(factor.column)))
-    names_option = any(
-        f.column < DOSE and f.kind == ABOVE and names[f.column].center == 0 for f in rule
-    )
-    tests = [f.text(names) for f in ordered if f.is_test and not (f == IF_TREATED and names_option)]
-    slopes = [factor for factor in ordered if not factor.is_test]
-    value = [factor.text(names) for factor in slopes]
-    if weight is not None:
-        for factor in slopes:
-            weight /= names[factor.column].scale
-        value.insert(0, number(weight))
-    body = " * ".join(value)
-    return f"if {' and '.join(tests)}{': ' * bool(body)}{body}" if tests else body
 
 
 class _Products:
@@ -120,7 +57,7 @@ class _Products:
         return product.reshape(self.size, *shape)
 
 
-class Rules(Readable, Linear):
+class Rules(Linear):
     """A weighted sum of rules, each a product of factors. Their cost is set by the search."""
 
     cost = 0.0
@@ -149,12 +86,6 @@ class Rules(Readable, Linear):
     def reads_action(self) -> bool:
         return bool(self.on_action.used)
 
-    def parts(self, view: View, scale: float) -> Sum:
-        """With an arm assumed, the rules that apply to it."""
-        parts, other_arm = [], {True: IF_CONTROL, False: IF_TREATED, None: None}[view.treated]
-        for rule, weight in zip(self.rules, view.values[self]["weight"].tolist(), strict=True):
-            if other_arm not in rule:
-                shown = tuple(f for f in rule if view.treated is None or f.column != TREATED)
-                text = rule_text(shown, view.names, scale * weight)
-                parts.append(Part((text,), conditional=any(f.is_test for f in shown)))
-        return Sum(0.0, tuple(parts))
+    def parts(self, view: View, scale: float) -> Terms:
+        weights = view.values[self]["weight"].tolist()
+        return tuple(Term(scale * w, rule) for rule, w in zip(self.rules, weights, strict=True))

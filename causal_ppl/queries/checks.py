@@ -106,7 +106,9 @@ def heterogeneity_table(
     prob: float,
     key: tuple,
     contrasts: Callable[[], Iterable[list[Contrast]]],
+    whole: Callable[[], list[Contrast]] = list,
 ) -> pd.DataFrame:
+    """`contrasts` are on held-out rows, and those of the `whole` are cross-fitted."""
     names = as_names(covariates, "covariates")
     columns = None if covariates is None else _positions(analysis, names, "covariates")
 
@@ -115,9 +117,8 @@ def heterogeneity_table(
             raise Unavailable(
                 f"A test of heterogeneity needs {heterogeneity.MIN_ROWS} rows, and has {count}."
             )
-        return heterogeneity.heterogeneity(
-            contrasts(), analysis.schema.covariates.features, columns
-        )
+        features, named = analysis.schema.covariates.features, () if columns is None else whole()
+        return heterogeneity.heterogeneity(contrasts(), features, columns, named)
 
     estimates = analysis.summary(data, ("heterogeneity", columns, *key), compute)
     return heterogeneity.by_check(estimates.table(prob))
@@ -159,7 +160,7 @@ def effects_by(
         relevance = ((predicted - predicted.mean()) @ x).abs() / x.std(0).clamp(min=1e-6)
         by = own[int(relevance.argmax())] if own else covariates.sources[0]
     codes, labels = read_groups(rows, by, analysis.schema.roles)
-    column = None if isinstance(by, pd.Series) else rows.column(by).iloc[rows.source]
+    column = None if isinstance(by, pd.Series | list) else rows.column(by).iloc[rows.source]
     at = None
     if column is not None and column.dtype.kind in "iuf" and column.nunique() > 2:
         at = column.groupby(codes).median().to_numpy(float, na_value=np.nan)

@@ -12,15 +12,17 @@ import torch
 from causal_ppl.diagnostics import arviz_export
 from causal_ppl.diagnostics.contrasts import Contrast, Unavailable
 from causal_ppl.frames.rows import Rows
-from causal_ppl.frames.table import plain, require_choice
-from causal_ppl.frames.treatments import Action, Treatments
+from causal_ppl.frames.table import require_choice
+from causal_ppl.frames.treatments import Treatments
+from causal_ppl.inference.ensemble.model_averaging import member_fit
+from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.fitted import Fitted
 from causal_ppl.models.likelihood import Likelihood
-from causal_ppl.queries import checks, effects
+from causal_ppl.queries import checks, effects, explanations
 from causal_ppl.queries.analysis import Analysis
 from causal_ppl.reporting import pages
+from causal_ppl.reporting.effect_report import Effects, effect_report
 from causal_ppl.reporting.findings import label
-from causal_ppl.reporting.report import effect_report
 
 if TYPE_CHECKING:
     from xarray import DataTree
@@ -44,7 +46,8 @@ def heterogeneity(
             that it never saw, and the results are averaged.
         treatment: One arm or dose. By default each arm, or the upper quartile of doses.
         baseline: By default the control or, for doses without one, their lower quartile.
-        covariates: Those to project the effect on; by default up to 20 columns.
+        covariates: Those to project the effect on, with all the rows. By default up to 20
+            columns are chosen, and projected on the held-out rows.
         prob: The interval's mass.
 
     Returns:
@@ -52,53 +55,43 @@ def heterogeneity(
         against zero and the value that was `predicted`. The checks are `rate` (its `qini` is
         the test to read), its `curve`, `calibration` and `projection`.
     """
-    pairs = _pairs(analysis, treatment, baseline)
+    pairs = effects.pairs(analysis, treatment, baseline)
 
     def on(rows: Rows, fitted: Fitted) -> list[Contrast]:
-        nuisance = analysis.unseen_by(fitted, rows.log).comparable()
-        return [
-            replace(
-                Contrast.constant(name, nuisance, *pair),
-                forecast=fitted.models.effect(rows.log, *pair)[:, 0],
-            )
-            for name, pair in pairs.items()
-        ]
+        return _contrasts(pairs, analysis.unseen_by(fitted, rows.log).comparable(), fitted)
 
     def contrasts() -> Iterator[list[Contrast]]:
         return (on(*split) for split in analysis.held_out(analysis.rows(data)))
 
+    def whole() -> list[Contrast]:
+        return _contrasts(pairs, analysis.comparable(analysis.rows(data)), analysis.fitted)
+
     key = tuple(pairs.items())
-    return checks.heterogeneity_table(analysis, data, covariates, prob, key, contrasts)
+    return checks.heterogeneity_table(analysis, data, covariates, prob, key, contrasts, whole)
 
 
-def _pairs(
-    analysis: Analysis, treatment: Any, baseline: Any
-) -> dict[Hashable, tuple[Action, Action]]:
-    """Actions and their baseline, by name."""
-    treatments, doses = Treatments.of(analysis.schema), analysis.schema.actions.doses
-    if doses is None:
-        arms = [treatments.control, *treatments.listed(None, with_control=False)[1]]
-    else:
-        place = torch.searchsorted(doses.shares.cumsum(0), doses.shares.new_tensor([0.25, 0.75]))
-        low, high = doses.values[place if place[0] < place[1] else [0, -1]].tolist()
-        baseline = low if baseline is None and analysis.schema.roles.control is None else baseline
-        arms = [low if high == (treatments.control if baseline is None else baseline) else high]
-    against = treatments.read(baseline, "control")
-    pairs = {
-        arm if baseline is None else f"{label(arm)} vs {label(baseline)}": (action, against)
-        for arm in (arms if treatment is None else [plain(treatment)])
-        if (action := treatments.read(arm, "treatment")) != against
-    }
-    if not pairs:
-        raise ValueError(f"treatment={treatment!r} is the baseline itself. Choose another.")
-    return pairs
+def _contrasts(pairs: dict, nuisance: Nuisance, fitted: Fitted) -> list[Contrast]:
+    """Each with the effects that this fit gives as its forecast."""
+    log = nuisance.log.with_public_levels()
+    return [
+        replace(
+            Contrast.constant(name, nuisance, *pair),
+            forecast=fitted.models.effect(log, *pair)[:, 0],
+        )
+        for name, pair in pairs.items()
+    ]
 
 
 def subject_contrasts(analysis: Analysis, data: Any) -> tuple[Rows, list[Contrast]]:
     """Rows, and the effects on them that a plot by covariate shows."""
-    rows, pairs = analysis.rows(data), _pairs(analysis, None, None)
-    nuisance = analysis.comparable(rows)
-    return rows, [Contrast.constant(name, nuisance, *pair) for name, pair in pairs.items()]
+    rows, pairs = analysis.rows(data), effects.pairs(analysis, None, None)
+    contrasts = _contrasts(pairs, analysis.comparable(rows), analysis.fitted)
+    mixture = effects.mixture_of(analysis)
+    if mixture.chains is None:
+        return rows, contrasts
+    log = analysis.fitted.models.logging.with_features(rows.log.with_public_levels())
+    means = (mixture.moments(*(log.given(*side) for side in pair))[0] for pair in pairs.values())
+    return rows, [replace(c, forecast=mean) for c, mean in zip(contrasts, means, strict=True)]
 
 
 def sensitivity(
@@ -178,7 +171,7 @@ def to_arviz(
     if program is not None:
         require_choice(program, range(len(mixture.members)), "program")
         likelihood = _likelihood(analysis)
-        fit = arviz_export.member_fit(mixture, int(program), likelihood)
+        fit = member_fit(mixture, int(program), likelihood)
         check = {"pareto_k": arviz_export.laplace_k(fit, likelihood)}
     elif mixture.chains is None:
         check = {"pareto_k": _laplace_k(analysis)}
@@ -243,18 +236,44 @@ def _model_means(analysis: Analysis, data: Any = None) -> np.ndarray:
         return np.array(np.nan)
 
 
-def report(analysis: Analysis, data: Any = None, *, prob: float = 0.95) -> pages.Report:
-    """The finding in sentences, then the evidence. It displays, and has `save(path)`."""
-    has_doses = analysis.schema.actions.doses is not None
-    return effect_report(
-        effects.average_effect(analysis, data, prob=prob),
-        effects.average_outcome(analysis, data, prob=prob) if has_doses else None,
+def report(
+    analysis: Analysis, data: Any = None, *, by: Any = None, prob: float = 0.95
+) -> pages.Report:
+    """The finding in sentences, then the evidence. It displays, and has `save(path)`.
+
+    `by`, as for `average_effect`, adds the effect in each group and a test of their differences.
+    """
+    treatments, dose, groups = Treatments.of(analysis.schema), None, None
+    table = effects.average_effect(analysis, data, prob=prob)
+    if analysis.schema.actions.doses is not None:
+        dose = effects.average_outcome(analysis, data, prob=prob), _slope(analysis, data, prob)
+    if by is not None:
+        # One dose is enough to compare groups by: the one whose effect is clearest.
+        doses = None if dose is None else [(table.estimate.abs() / table.sd).fillna(0).idxmax()]
+        settings = {"by": by, "doses": doses, "prob": prob}
+        asked = effects.average_effect, effects.group_differences
+        groups = tuple(query(analysis, data, **settings) for query in asked)
+    found = Effects(
+        table,
+        treatments.control,
+        explanations.leading(analysis, data, prob),
         effects.program(analysis),
-        Treatments.of(analysis.schema).control,
+        dose,
+        groups,
+    )
+    return effect_report(
+        found,
         _laplace_k(analysis),
         _model_means(analysis, data),
         checks.gather(analysis, data, prob, (heterogeneity, sensitivity), _choices(analysis)),
     )
+
+
+def _slope(analysis: Analysis, data: Any, prob: float) -> pd.DataFrame | None:
+    try:
+        return effects.average_slope(analysis, data, prob=prob)
+    except Unavailable:  # format 1 stored none
+        return None
 
 
 def _choices(analysis: Analysis) -> dict[str, object]:
@@ -268,12 +287,13 @@ def _choices(analysis: Analysis) -> dict[str, object]:
 
 
 def card(analysis: Analysis, title: str) -> str:
-    formula = str(effects.program(analysis))
-    return pages.card(title, _choices(analysis), analysis.fitted.notes, formula)
+    program, lead = str(effects.program(analysis)), explanations.leading(analysis)
+    code, folded = "\n\n".join(map(str, lead)), {"The best single program": program}
+    return pages.card(title, _choices(analysis), analysis.fitted.notes, code, folded)
 
 
 def store_summaries(analysis: Analysis) -> None:
     averages = [partial(effects.average_effect, target=t) for t in effects.targets(analysis)]
-    own = effects.average_outcome, _laplace_k, heterogeneity, sensitivity
+    own = effects.average_outcome, _laplace_k, heterogeneity, sensitivity, explanations.leading
     slope = [effects.average_slope] if analysis.schema.actions.doses else []
     checks.store_summaries(analysis, *averages, *slope, *own, _model_means)

@@ -1,6 +1,6 @@
 """Programs, effects and averages from a fitted NESTER."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,20 +12,23 @@ import torch
 from causal_ppl.diagnostics.own_effects import refuse_own_effects
 from causal_ppl.frames.groups import read_groups
 from causal_ppl.frames.log import Log
-from causal_ppl.frames.table import as_frame, require_choice
-from causal_ppl.frames.treatments import Treatments
+from causal_ppl.frames.table import as_frame, listing, plain, require_choice
+from causal_ppl.frames.treatments import Action, Treatments
 from causal_ppl.inference.ensemble.mixture import Mixture
 from causal_ppl.inference.estimation.average_effects import (
     Groups,
     average_effects,
     average_outcomes,
+    effect_differences,
 )
 from causal_ppl.inference.estimation.dose_slope import dose_slope
 from causal_ppl.inference.estimation.estimands import TARGETS, MeanOutcome
 from causal_ppl.inference.estimation.estimates import Estimate, Estimates, bounds_of_sum
+from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.models.likelihood import OutcomeModel
 from causal_ppl.queries import dask_frames
 from causal_ppl.queries.analysis import Analysis
+from causal_ppl.reporting.findings import label
 from causal_ppl.reporting.formulas import Formula, programs_table
 
 
@@ -42,16 +45,38 @@ def training_log(analysis: Analysis) -> Log:
     return replace(analysis.trained.rows.log, propensity=analysis.trained.propensity)
 
 
+def pairs(
+    analysis: Analysis, treatment: Any, baseline: Any
+) -> dict[Hashable, tuple[Action, Action]]:
+    """Actions and their baseline, by name."""
+    treatments, doses = Treatments.of(analysis.schema), analysis.schema.actions.doses
+    if doses is None:
+        arms = [treatments.control, *treatments.listed(None, with_control=False)[1]]
+    else:
+        place = torch.searchsorted(doses.shares.cumsum(0), doses.shares.new_tensor([0.25, 0.75]))
+        low, high = doses.values[place if place[0] < place[1] else [0, -1]].tolist()
+        baseline = low if baseline is None and analysis.schema.roles.control is None else baseline
+        arms = [low if high == (treatments.control if baseline is None else baseline) else high]
+    against = treatments.read(baseline, "control")
+    found = {
+        arm if baseline is None else f"{label(arm)} vs {label(baseline)}": (action, against)
+        for arm in (arms if treatment is None else [plain(treatment)])
+        if (action := treatments.read(arm, "treatment")) != against
+    }
+    if not found:
+        raise ValueError(f"treatment={treatment!r} is the baseline itself. Choose another.")
+    return found
+
+
 def program(analysis: Analysis) -> Formula:
     """The best program. It prints as a formula, and has `effect` and `stability`."""
     schema = analysis.schema
-    outcome, two_arms = str(schema.roles.outcomes[0]), Treatments.of(schema).two_arms
-    return Formula(mixture_of(analysis), schema.names, outcome, two_arms)
+    return Formula.of(analysis.fitted.models, schema, treatments=Treatments.of(schema))
 
 
 def programs(analysis: Analysis) -> pd.DataFrame:
     """The averaged programs: `program`, `loss` and `structural_cost` in nats, and `weight`."""
-    return programs_table(mixture_of(analysis), analysis.schema.names)
+    return programs_table(mixture_of(analysis), program(analysis).names)
 
 
 def family(analysis: Analysis) -> str:
@@ -113,11 +138,17 @@ def predict(
     return _per_row(analysis, as_frame(data, used), [action]).table(prob)
 
 
+def subjects(analysis: Analysis, frame: pd.DataFrame) -> tuple[Log, np.ndarray]:
+    """Rows as per-row answers read them, and which lie in the fitted ranges."""
+    x, in_range = analysis.schema.covariates.encode(frame)
+    log = analysis.schema.subjects(x, frame).to(analysis.device)
+    return analysis.fitted.models.logging.with_features(log), in_range
+
+
 def _per_row(analysis: Analysis, frame: pd.DataFrame, actions: list[tuple[Any, Any]]) -> Estimates:
-    schema, logging, mixture = analysis.schema, analysis.fitted.models.logging, mixture_of(analysis)
-    x, in_range = schema.covariates.encode(frame)
-    subjects = logging.with_features(schema.subjects(x, frame).to(analysis.device))
-    sides = [subjects.given(*action) for action in actions]
+    logging, mixture = analysis.fitted.models.logging, mixture_of(analysis)
+    log, in_range = subjects(analysis, frame)
+    sides = [log.given(*action) for action in actions]
     with analysis.bar("scoring") as bar:
         mean, variance = mixture.moments(sides[0], sides[1] if len(sides) > 1 else None, bar)
     logged = torch.stack([logging.supports(side) for side in sides]).all(0)
@@ -126,7 +157,7 @@ def _per_row(analysis: Analysis, frame: pd.DataFrame, actions: list[tuple[Any, A
         mean.cpu().numpy(),
         variance.sqrt().cpu().numpy(),
         bounds=bounds_of_sum((1, -1)[: len(sides)], [mixture.family.bounds] * len(sides)),
-        extra={"supported": in_range & (logged & analysis.in_region(subjects.x)).cpu().numpy()},
+        extra={"supported": in_range & (logged & analysis.in_region(log.x)).cpu().numpy()},
     )
 
 
@@ -145,12 +176,13 @@ def average_effect(
     Args:
         data: Logged rows; by default the fitted ones.
         target: Average over `"all"`, the `"treated"`, the `"control"` or the `"overlap"`.
-        by: A pre-treatment column, or a Series on the data's index, for a row per group.
-        scale: `"difference"` or `"ratio"` of the means.
+        by: A pre-treatment column, a Series on the data's index, or a list of them, for a row per
+            group. `group_differences` tests whether the groups differ.
+        scale: The `"difference"`, the `"ratio"` or the `"odds_ratio"` of the means.
         doses: For a continuous treatment, which doses; by default a spread of logged ones.
         prob: The interval's mass.
     """
-    return average_effect_estimates(analysis, data, target, by, scale, doses).table(prob)
+    return average_effect_estimates(analysis, data, target, by, scale, doses).table_with_df(prob)
 
 
 def average_effect_estimates(
@@ -163,30 +195,72 @@ def average_effect_estimates(
 ) -> Estimates:
     treatments = Treatments.of(analysis.schema)
     require_choice(target, targets(analysis), "target")
-    require_choice(scale, ("difference", "ratio"), "scale")
+    require_choice(scale, ("difference", "ratio", "odds_ratio"), "scale")
+    if scale == "odds_ratio" and family(analysis) != "bernoulli":
+        raise ValueError("An odds ratio needs an outcome of 0 and 1. Use scale='ratio'.")
     actions, index = treatments.listed(doses, with_control=False)
     estimands = [MeanOutcome(*action) for action in actions]
 
     def compute() -> Estimates:
-        rows, groups = analysis.rows(data), None
-        if by is not None:
-            codes, labels = read_groups(rows, by, analysis.schema.roles)
-            groups = Groups(torch.from_numpy(codes).to(analysis.device), labels)
-        baseline, nuisance = (
-            MeanOutcome(*treatments.read(None, "control")),
-            analysis.comparable(rows),
-        )
-        if groups is not None:
-            pairs = [(action, treatments.read(None, "control")) for action in actions]
-            refuse_own_effects(groups.codes, analysis.fitted.models, nuisance, pairs)
-        return average_effects(
-            nuisance, estimands, baseline, index, target, groups, scale == "ratio"
-        )
+        nuisance, groups = _grouped(analysis, data, by, actions)
+        baseline = MeanOutcome(*treatments.read(None, "control"))
+        return average_effects(nuisance, estimands, baseline, index, target, groups, scale)
 
     # Groups can be small enough to describe one subject, so they are never stored.
     if by is not None:
         return compute()
     return analysis.summary(data, ("average_effect", target, scale, tuple(index)), compute)
+
+
+def _grouped(
+    analysis: Analysis, data: Any, by: Any, actions: list[Action]
+) -> tuple[Nuisance, Groups | None]:
+    rows = analysis.rows(data)
+    if by is None:
+        return analysis.comparable(rows), None
+    codes, labels = read_groups(rows, by, analysis.schema.roles)
+    groups = Groups(torch.from_numpy(codes).to(analysis.device), labels)
+    nuisance = analysis.comparable(rows)
+    control = Treatments.of(analysis.schema).read(None, "control")
+    against = [(action, control) for action in actions]
+    refuse_own_effects(groups.codes, analysis.fitted.models, nuisance, against)
+    return nuisance, groups
+
+
+def group_differences(
+    analysis: Analysis,
+    data: Any = None,
+    *,
+    by: Any,
+    reference: Any = None,
+    doses: Sequence[float] | None = None,
+    prob: float = 0.95,
+) -> pd.DataFrame:
+    """Whether the groups of `average_effect(by=...)` differ: each one's effect less the others'.
+
+    `p_value` is multiplied by the number of comparisons (Bonferroni), so the smallest one tests
+    that any groups differ. The intervals are for one comparison at a time.
+
+    Args:
+        data: Logged rows; by default the fitted ones.
+        by: As for `average_effect`.
+        reference: The group to set each other one against; by default, all the other rows.
+        doses: As for `average_effect`.
+        prob: The interval's mass.
+    """
+    treatments = Treatments.of(analysis.schema)
+    actions, index = treatments.listed(doses, with_control=False)
+    nuisance, groups = _grouped(analysis, data, by, actions)
+    if groups is None or len(groups.labels) < 2:
+        raise ValueError("`by` must give two groups or more to compare.")
+    labels = groups.labels.tolist()
+    if reference is not None and reference not in labels:
+        raise ValueError(f"reference={reference!r} is not a group. Use one of {listing(labels)}.")
+    estimands = [MeanOutcome(*action) for action in actions]
+    baseline = MeanOutcome(*treatments.read(None, "control"))
+    place = None if reference is None else labels.index(reference)
+    found = effect_differences(nuisance, estimands, baseline, index, groups, place)
+    return found.table_with_df(prob)
 
 
 def cross_fitted(analysis: Analysis, treatment: Any = None, baseline: Any = None) -> pd.DataFrame:
@@ -243,7 +317,8 @@ def average_outcome(
 
     estimates = analysis.summary(data, ("average_outcome", tuple(index)), compute)
     bounds = mixture_of(analysis).family.bounds
-    return replace(estimates, estimate=estimates.estimate.clip(*bounds), bounds=bounds).table(prob)
+    estimates = replace(estimates, estimate=estimates.estimate.clip(*bounds), bounds=bounds)
+    return estimates.table_with_df(prob)
 
 
 def average_slope(analysis: Analysis, data: Any = None, *, prob: float = 0.95) -> pd.DataFrame:
@@ -262,7 +337,7 @@ def average_slope(analysis: Analysis, data: Any = None, *, prob: float = 0.95) -
         return Estimates.of([Estimate.weighted_sum([1 / doses.feature.scale], [slope])], index)
 
     estimates = analysis.summary(data, ("average_slope",), compute)
-    return estimates.table(prob).assign(p_value=estimates.p_value)
+    return replace(estimates, extra={"p_value": estimates.p_value}).table_with_df(prob)
 
 
 def score(analysis: Analysis, data: Any, y: None = None) -> float:

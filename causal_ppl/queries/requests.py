@@ -1,5 +1,6 @@
 """Turning the limits that a caller asks for into an allocation."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from causal_ppl.inference.policy.allocation.limits import Limits
 from causal_ppl.inference.policy.decision_rule import DecisionRule
 from causal_ppl.inference.policy.plans import Plan
 from causal_ppl.inference.policy.trained_policy import TrainedPolicy
+from causal_ppl.models.objective import Goal
 from causal_ppl.queries.analysis import Analysis
 from causal_ppl.reporting.recommendations import PlanTables
 
@@ -53,6 +55,7 @@ class Request:
         stock, places = read_stock(self.capacity, known, offered)
         quotas = read_quotas(analysis.schema.roles, at_most=self.at_most, at_least=self.at_least)
         quotas = tuple(quota for quota in quotas if quota.labels)
+        _refuse_labels(self.budget, known, decision.goal)
         limits = Limits.of(decision, self.share, self.budget, stock, quotas)
         action_set = replace(action_set, stock=places if stock.labels else None)
         restrictions = Restrictions(known, offered, quotas, self.eligible)
@@ -143,3 +146,14 @@ def require_present_format(analysis: PolicyAnalysis, done: str) -> None:
     """The first format's factors read the prices in a way that these cannot follow."""
     if type(analysis.fitted.policy.decision) is not DecisionRule:
         raise ValueError(f"A policy that version 0.1.0 saved cannot be {done}. Fit it again.")
+
+
+def _refuse_labels(budget: Any, actions: Actions, goal: Goal) -> None:
+    """A budget on an arm or a candidate is a natural mistake, which `outcomes=` cannot mend."""
+    for name in budget if isinstance(budget, Mapping) else ():
+        if name is not None and name in actions.labels and name not in goal.quantities:
+            raise ValueError(
+                f"The budget names {name!r}, which is an arm or a candidate, not a cost. To limit "
+                f"how many get it, pass capacity={{{name!r}: rows}}. Budgets are for "
+                f"{list(goal.quantities)}."
+            )

@@ -109,6 +109,8 @@ def forest(ax: "Axes", table: pd.DataFrame, title: str, x: object) -> "Axes":
 def effects(ax: "Axes", table: pd.DataFrame, at: np.ndarray | None, y: str) -> "Axes":
     """Effects by group: as bands if the groups lie `at` values of a number, or else as bars."""
     for place, (colour, name, rows) in enumerate(_each(table)):
+        if rows.index.nlevels > 1:
+            rows = rows.set_axis([", ".join(map(label, key)) for key in rows.index])
         x = np.arange(len(rows)) + 0.1 * place if at is None else at
         if at is None:
             _bars(ax, x, rows, colour, name)
@@ -119,7 +121,7 @@ def effects(ax: "Axes", table: pd.DataFrame, at: np.ndarray | None, y: str) -> "
         style = "x" if at is None else "x:"
         ax.plot(x, rows.predicted, style, color=colour, label="" if place else "predicted")
     _zero(ax)
-    by = table.index.names[-1]
+    by = " and ".join(map(str, table.index.names[1:]))
     return _finish(ax, f"Effect by {by}", by, y)
 
 

@@ -9,6 +9,7 @@ from scipy import special
 
 from causal_ppl.diagnostics.assignment import MAX_UNSUPPORTED
 from causal_ppl.inference.assignment.overlap import POOR_OVERLAP
+from causal_ppl.inference.estimation.estimates import FEW_DF
 
 FRAGILE = 0.03  # a robustness value below this is small, whatever the benchmarks say
 UNRELIABLE_K = 0.7
@@ -44,7 +45,9 @@ def listed(values: Iterable[Any], between: str = ", ") -> str:
 def interval_of(row: Any, prob: float) -> str:
     if not math.isfinite(row.sd):
         return "the log supports no interval"
-    return f"{100 * prob:g}% interval {figure(row.lower)} to {figure(row.upper)}"
+    df = getattr(row, "df", math.inf)
+    few = f", on {df:.0f} degrees of freedom" if df < FEW_DF else ""
+    return f"{100 * prob:g}% interval {figure(row.lower)} to {figure(row.upper)}{few}"
 
 
 def direction_of(row: Any) -> int:
@@ -54,9 +57,15 @@ def direction_of(row: Any) -> int:
 def average_effects(
     table: pd.DataFrame, outcome: Hashable, control: Any, prob: float
 ) -> Iterator[str]:
-    """For each arm; among many doses or arms, for the lowest and the highest effect."""
+    """For each arm. Among many doses or arms, for the clearest contrasts."""
     if len(table) > MOST_LISTED:
-        table = table.iloc[[table.estimate.argmin(), table.estimate.argmax()]]
+        count, size = len(table), (table.estimate / table.sd).abs().fillna(0)
+        table = table[((table.lower > 0) | (table.upper < 0)) & (size.rank(ascending=False) < 3)]
+        if table.empty:
+            yield (
+                f"No single one of {count} contrasts with {table.index.name} = {label(control)} is "
+                "significantly different from zero."
+            )
     for row in table.itertuples():
         change = f"Setting {table.index.name} to {label(row.Index)} instead of {label(control)}"
         size, interval = figure(row.estimate), interval_of(row, prob)
@@ -65,6 +74,42 @@ def average_effects(
             -1: f"{change} lowers {outcome}: the average effect is {size} ({interval}).",
             0: f"{change} has no clear effect on {outcome}: {size} on average ({interval}).",
         }[direction_of(row)]
+
+
+def trend(slope: pd.DataFrame, outcome: Hashable, prob: float) -> str:
+    row = next(slope.itertuples())
+    size, interval = figure(row.estimate), interval_of(row, prob)
+    return {
+        1: f"Each further unit of {row.Index} raises {outcome} by {size} on average ({interval}).",
+        -1: f"More {row.Index} lowers {outcome}: the average slope is {size} a unit ({interval}).",
+        0: f"{outcome} has no clear trend in {row.Index}: {size} a unit ({interval}).",
+    }[direction_of(row)]
+
+
+def group_differences(table: pd.DataFrame, differences: pd.DataFrame, prob: float) -> str:
+    by, place = listed(table.index.names[1:], " and "), differences.p_value.argmin()
+    test, row = _p_text(differences.p_value.iloc[place]), table.iloc[place]
+    if not differences.p_value.iloc[place] < 1 - prob:
+        return f"The effect is not significantly different between the groups of {by} ({test})."
+    arm, *group = row.name
+    names = table.index.names[1:]
+    where = " and ".join(f"{name} is {label(own)}" for name, own in zip(names, group, strict=True))
+    which = f" of {table.index.names[0]} = {label(arm)}" * (len(table.index.unique(0)) > 1)
+    side = "higher" if differences.estimate.iloc[place] > 0 else "lower"
+    return (
+        f"The effect{which} differs by {by} ({test}). Where {where}, it is {side} than elsewhere: "
+        f"{figure(row.estimate)} ({interval_of(row, prob)})."
+    )
+
+
+def _p_text(p_value: float) -> str:
+    return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
+
+
+def ranks_subjects(heterogeneity: pd.DataFrame) -> bool:
+    """Whether the predictions differ by enough for a chart of held-out effects to show it."""
+    tests = heterogeneity.loc["rate"]
+    return bool(((tests.predicted > tests.sd / 2) | (tests.lower > 0)).any())
 
 
 def disagreement(table: pd.DataFrame, model_means: Any) -> Iterator[str]:
@@ -102,7 +147,7 @@ def variation(heterogeneity: pd.DataFrame, subject: str, prob: float) -> str:
             "More rows might find differences."
         )
     which = f" for {listed(found.index)}" * (len(tests) > 1)
-    test = "p < 0.001" if found.min() < 0.001 else f"p = {found.min():.2g}"
+    test = _p_text(found.min())
     return (
         f"{subject.capitalize()} varies between subjects{which}: on held-out rows, it is larger "
         f"where it was predicted to be ({test})."

@@ -2,20 +2,30 @@
 
 import html
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import pandas as pd
 from torch import Tensor
 
-from causal_ppl.frames.features import Feature, Names, quoted
+from causal_ppl.frames.features import DOSE, TREATED, Feature, Names, quoted
+from causal_ppl.frames.schema import Schema
+from causal_ppl.frames.treatments import Treatments
 from causal_ppl.inference.ensemble.mixture import REFIT_SHARE, Mixture
 from causal_ppl.inference.ensemble.pooling import member_program
+from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.models.expressions import Part, Sum, bracketed, number
+from causal_ppl.models.factors import Rule, rule_text
 from causal_ppl.models.families import Family, Saturating
 from causal_ppl.models.primitive import Primitive, View
+from causal_ppl.models.printing import printed
 from causal_ppl.models.program import Program
-from causal_ppl.models.rules import Rule, Rules, rule_text
+from causal_ppl.models.rules import Rules
+from causal_ppl.models.terms import Term, Terms, every_term, given, scaled, simplified
+from causal_ppl.reporting.findings import label
+
+WIDTH = 90
 
 
 class Text(str):
@@ -28,29 +38,29 @@ class Text(str):
         return f"<pre>{html.escape(self)}</pre>"
 
 
-def sides(program: Program, mean: Tensor, family: Family, names: Names) -> tuple[list[Part], Sum]:
-    """The constant and the other parts that ignore the treatment, and the sum of the rest."""
-    view = View(program.unpack(mean), names)
-    baseline, effect = (
-        Sum.joined(
-            [n.expression(view, family.scale) for n in program.addends if n.reads_action == acts]
-        )
-        for acts in (False, True)
-    )
-    constant = family.center + baseline.constant + effect.constant
-    # A large offset needs more digits, to be as exact as the other parts.
-    first = number(constant) if abs(constant) < 10 * family.scale else f"{constant:.12g}"
-    return [Part((first,)), *baseline.parts], Sum(0.0, effect.parts)
+def sides(program: Program, mean: Tensor, family: Family, names: Names) -> tuple[Terms, Terms]:
+    """The terms of the parts that ignore the treatment, with the constant, and of the rest."""
+    view, found = View(program.unpack(mean), names), ([Term(family.center)], [])
+    for node in program.addends:
+        found[node.reads_action].extend(node.expression(view, family.scale))
+    acting = simplified(tuple(found[1]), names)
+    baseline = (*found[0], *(term for term in acting if term.is_constant))
+    return baseline, tuple(term for term in acting if not term.is_constant)
 
 
-def _whole(program: Program, mean: Tensor, family: Family, names: Names) -> Sum:
-    baseline, effect = sides(program, mean, family, names)
-    return Sum(0.0, (*baseline, *effect.parts))
-
-
-def _stacked(title: str, lines: list[str]) -> Text:
-    rows = [f"  - {line[1:]}" if line.startswith("-") else f"  + {line}" for line in lines[1:]]
-    return Text("\n".join([f"{title} =", f"    {lines[0] if lines else 0}", *rows]))
+def stacked(parts: Sequence[Part], indent: str = "") -> list[str]:
+    """A part to a line. One that is too long has the sums inside it stacked in turn."""
+    lines = []
+    for place, part in enumerate(parts):
+        own = [""]
+        for piece in part.pieces:
+            if isinstance(piece, Sum) and len(str(part)) > WIDTH and len(str(piece)) > WIDTH / 3:
+                own += [*stacked(piece.parts, f"{indent}    "), f"{indent}    "]
+            else:
+                own[-1] += str(piece)
+        sign, first = ("-", own[0][1:]) if own[0].startswith("-") else ("+", own[0])
+        lines += [f"{indent}  {sign} {first}" if place else f"{indent}    {own[0]}", *own[1:]]
+    return lines or [f"{indent}    0"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,7 +70,14 @@ class Formula:
     mixture: Mixture
     names: Names
     outcome: str
-    two_arms: bool
+    treatments: Treatments | None = None
+
+    @classmethod
+    def of(
+        cls, models: Models, schema: Schema, outcome: int = 0, treatments: Treatments | None = None
+    ) -> Formula:
+        names = replace(schema.names, propensities=models.logging.feature_range())
+        return cls(models.outcomes[outcome], names, str(schema.roles.outcomes[outcome]), treatments)
 
     @property
     def program(self) -> Program:
@@ -71,10 +88,18 @@ class Formula:
         """Whether any part of the program depends on the treatment."""
         return self.program.root.reads_action
 
+    @cached_property
+    def _terms(self) -> tuple[Terms, Terms]:
+        return sides(self.program, self.mixture.best.mean, self.mixture.family, self.names)
+
+    @property
+    def sums(self) -> tuple[Sum, Sum]:
+        """The parts that ignore the treatment, and those that read it."""
+        return _sums(self._terms, self.mixture.family, self.names)
+
     @property
     def lines(self) -> list[str]:
-        whole = _whole(self.program, self.mixture.best.mean, self.mixture.family, self.names)
-        return [*map(str, whole.parts)]
+        return [str(part) for side in self.sums for part in side.parts]
 
     @property
     def title(self) -> str:
@@ -84,29 +109,52 @@ class Formula:
             outcome = f"{bracketed(span.offset_text(0))} / {number(span.scale)}"
         return f"{family.link}({outcome})" if family.link else outcome
 
+    def _text(self, title: str, parts: Sequence[Part], terms: Terms) -> Text:
+        """With a note wherever the function is not just what the symbols say."""
+        shown, family = "\n".join(stacked(parts)), self.mixture.family
+        inside = [*every_term(terms)]
+        features = [self.names[factor.column] for term in inside for factor in term.rule]
+        notes = [feature.note for feature in features if feature.symbol in shown]
+        notes += [call.note for term in inside for call in term.calls]
+        if family.link == "log":
+            notes.append(f"{self.title} levels off at {number(family.center + family.ceiling)}.")
+        return Text("\n".join([f"{title} =", shown, *filter(None, dict.fromkeys(notes))]))
+
     def __repr__(self) -> str:
-        return str(_stacked(self.title, self.lines))
+        parts = [part for side in self.sums for part in side.parts]
+        return str(self._text(self.title, parts, self._terms[0] + self._terms[1]))
 
     def _repr_html_(self) -> str:
         return Text(self)._repr_html_()
 
+    @cached_property
+    def _effect(self) -> Terms:
+        assert self.treatments is not None
+        acting, treatments = self._terms[1], self.treatments
+        option, dose = treatments.read(None, "control")
+        control = given(acting, {TREATED: option, DOSE: dose}, self._against)
+        if treatments.two_arms:
+            acting = given(acting, {TREATED: 1}, self.names[TREATED].symbol)
+        return simplified(acting + scaled(control, -1), self.names)
+
+    @property
+    def _against(self) -> str:
+        assert self.treatments is not None
+        if self.treatments.actions.arms:
+            return self.names[TREATED].negation
+        return f"{quoted(self.treatments.name)} of {label(self.treatments.control)}"
+
     @property
     def effect_lines(self) -> list[str]:
-        values, scale = self.program.unpack(self.mixture.best.mean), self.mixture.family.scale
-        root = self.program.effect.root
-        if not self.two_arms:
-            return [*map(str, root.expression(View(values, self.names), scale).addends)]
-        treated, untreated = (View(values, self.names, arm) for arm in (True, False))
-        given, less = root.expression(treated, scale), root.expression(untreated, -scale)
-        # A network that reads the arm prints alike under both.
-        alike = root.expression(treated, -scale).parts
-        marked = (Part((*p.pieces, " if untreated")) if p in alike else p for p in less.parts)
-        return [*map(str, Sum.joined([given, Sum(less.constant, tuple(marked))]).addends)]
+        return [*map(str, printed(self._effect, self.names).parts)] or ["0"]
 
     @property
     def effect(self) -> Text:
-        """The effect's own formula: with two arms, treated minus control."""
-        return _stacked(f"effect on {self.title}", self.effect_lines)
+        """The effect's own formula: the program, less the program at the control."""
+        assert self.treatments is not None
+        against = f" against {self._against}" * (not self.treatments.two_arms)
+        parts = printed(self._effect, self.names).parts
+        return self._text(f"effect on {self.title}{against}", parts, self._effect)
 
     @cached_property
     def stability(self) -> pd.DataFrame:
@@ -126,14 +174,18 @@ class Formula:
             for key in {*map(_kind, refit.program.base_model.addends), *map(_outline, refit.rules)}:
                 shares[key] += REFIT_SHARE * refit.weight
         for node in self.program.addends:
-            parts = [
-                (str(Sum(0.0, node.expression(view, mixture.family.scale).parts)), _kind(node))
-            ]
+            terms = node.expression(view, mixture.family.scale)
+            shown = printed(tuple(term for term in terms if not term.is_constant), self.names)
+            parts = [(str(shown), _kind(node))]
             if isinstance(node, Rules):
                 parts = [(rule_text(rule, self.names), _outline(rule)) for rule in node.rules]
             part = "effect" if node.reads_action else "baseline"
             rows += [(text, part, round(shares[key], 6)) for text, key in parts if text != "0"]
         return pd.DataFrame(rows, columns=["term", "part", "stability"]).set_index("term")
+
+
+def _sums(terms: tuple[Terms, Terms], family: Family, names: Names) -> tuple[Sum, Sum]:
+    return printed(terms[0], names, family.scale), printed(terms[1], names)
 
 
 def _outline(rule: Rule) -> tuple:
@@ -148,6 +200,7 @@ def programs_table(mixture: Mixture, names: Names) -> pd.DataFrame:
     """The programs that were fitted on all rows, by score."""
     rows = []
     for member in mixture.members:
-        text = str(_whole(*member_program(mixture.fits[member.fit], member), mixture.family, names))
+        terms = sides(*member_program(mixture.fits[member.fit], member), mixture.family, names)
+        text = str(Sum(tuple(p for own in _sums(terms, mixture.family, names) for p in own.parts)))
         rows.append((text, member.loss, member.cost, member.weight))
     return pd.DataFrame(rows, columns=["program", "loss", "structural_cost", "weight"])

@@ -106,6 +106,13 @@ class Report:
         return "\n".join([self.title, *self.findings, *threats, *self.assurances])
 
 
-def card(title: str, choices: Mapping[str, object], notes: Sequence[str], code: str) -> str:
+def card(
+    title: str,
+    choices: Mapping[str, object],
+    notes: Sequence[str],
+    code: str,
+    folded: Mapping[str, str] | None = None,
+) -> str:
     template = _templates().get_template("card.html")
-    return template.render(title=title, choices=choices, notes=notes, code=code)
+    parts = {"choices": choices, "notes": notes, "code": code, "folded": folded or {}}
+    return template.render(title=title, **parts)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from causal_ppl.models.expressions import Part, Sum
-from causal_ppl.reporting.formulas import Formula, sides
+from causal_ppl.reporting.formulas import Formula
 
 MOST_CHILDREN = 8
 
@@ -17,24 +17,26 @@ class Branch(NamedTuple):
 
 def _branch(label: str, children: list[Branch]) -> Branch:
     if len(children) > MOST_CHILDREN:
-        children = [*children[: MOST_CHILDREN - 1], Branch("and more")]
+        children = [
+            *children[: MOST_CHILDREN - 1],
+            Branch(f"and {len(children) - MOST_CHILDREN + 1} more"),
+        ]
     return Branch(label, tuple(children))
 
 
 def _of_part(part: Part) -> Branch:
     """Sums of several parts inside it become its children."""
-    nested = [p for p in part.pieces if isinstance(p, Sum) and len(p.addends) > 1]
+    nested = [p for p in part.pieces if isinstance(p, Sum) and len(p.parts) > 1]
     label = "".join("…" if piece in nested else str(piece) for piece in part.pieces)
-    children = [[*map(_of_part, inner.addends)] for inner in nested]
+    children = [[*map(_of_part, inner.parts)] for inner in nested]
     if len(nested) > 1:
         return _branch(label, [_branch("sum", parts) for parts in children])
-    return _branch(label.removesuffix(": …"), children[0] if nested else [])
+    return _branch(label, children[0] if nested else [])
 
 
 def program_tree(formula: Formula) -> Branch:
     """The outcome, then the parts that ignore the treatment and the parts that read it."""
-    best, family = formula.mixture.best, formula.mixture.family
-    baseline, effect = sides(best.program, best.mean, family, formula.names)
+    baseline, effect = formula.sums
     acting = [*map(_of_part, effect.parts)] or [Branch("no effect")]
-    children = _branch("baseline", [*map(_of_part, baseline)]), _branch("treatment", acting)
+    children = _branch("baseline", [*map(_of_part, baseline.parts)]), _branch("treatment", acting)
     return Branch(formula.title, children)

@@ -1,6 +1,6 @@
-"""What goes into each estimator's report, and in which order."""
+"""The checks that both estimators' reports hold, and CTPM's report."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -9,10 +9,8 @@ from causal_ppl.diagnostics.contrasts import Unavailable
 from causal_ppl.inference.assignment.overlap import POOR_OVERLAP
 from causal_ppl.inference.policy.curves import Curves
 from causal_ppl.reporting import charts, findings
-from causal_ppl.reporting.formulas import Formula
 from causal_ppl.reporting.pages import Picture, Report, Section
 from causal_ppl.reporting.policy_findings import Outcome
-from causal_ppl.reporting.program_tree import program_tree
 
 _ESTIMATE = ["estimate", "sd", "lower", "upper"]
 
@@ -77,20 +75,23 @@ class Checks:
         title, table = f"Does {subject} vary?", self.heterogeneity
         if isinstance(table, Unavailable):
             return Section(title, f"Not tested. {table}")
+        tests, details = table.loc["rate"][[*_ESTIMATE, "p_value"]], {}
+        for check, name in (
+            ("calibration", "Calibration by predicted effect"),
+            ("projection", "Best linear projection on covariates"),
+        ):
+            if check in table.index.unique("check"):
+                details[name] = table.loc[check]
+        if not findings.ranks_subjects(table):
+            text = "On rows that it never saw, the model predicts about the same for all."
+            return Section(title, text, details=details)
         return Section(
             title,
             "Subjects are ranked by a model that never saw them. A curve above zero means that the "
             "ranking finds those with larger effects; qini and autoc are two areas under it.",
             [Picture.of(charts.targeting, table), Picture.of(charts.calibration, table)],
-            table.loc["rate"][[*_ESTIMATE, "p_value"]],
-            {
-                name: table.loc[check]
-                for check, name in (
-                    ("calibration", "Calibration by predicted effect"),
-                    ("projection", "Best linear projection on covariates"),
-                )
-                if check in table.index.unique("check")
-            },
+            tests,
+            details,
         )
 
     def _assignment(self) -> Section:
@@ -127,49 +128,8 @@ class Checks:
         )
 
 
-def _forest(table: pd.DataFrame, title: str, x: object) -> Picture:
+def forest(table: pd.DataFrame, title: str, x: object) -> Picture:
     return Picture.of(charts.forest, table, title, x, size=(4.8, 1.3 + 0.3 * len(table)))
-
-
-def effect_report(
-    effects: pd.DataFrame,
-    response: pd.DataFrame | None,
-    formula: Formula,
-    control: Hashable,
-    pareto_k: float,
-    model_means: object,
-    checks: Checks,
-) -> Report:
-    """NESTER's report. `response` is the dose-response curve, for a dose."""
-    outcome, treatment, root = formula.outcome, effects.index.name, program_tree(formula)
-    named = effects.rename(lambda value: f"{treatment} = {findings.label(value)}")
-    pictures = [_forest(named, "Average effect", f"effect on {outcome}")]
-    if response is not None:
-        pictures.append(Picture.of(charts.dose_response, response, f"mean {outcome}"))
-    sections = [
-        Section(
-            "The average effect",
-            f"Against {treatment} = {findings.label(control)}. The estimate is doubly robust, and "
-            "each row is scored by models that were fitted without it.",
-            pictures,
-            effects,
-        ),
-        Section(
-            "The best program",
-            "The likeliest single formula for the outcome. Each subject's effect is an average "
-            "over many such formulas; stability is the weight of those that have a given part.",
-            [Picture.of(charts.tree, root, size=charts.tree_size(root))],
-            details={"Stability of its parts": formula.stability} if len(formula.stability) else {},
-            code=str(formula),
-        ),
-    ]
-    return checks.report(
-        f"The effect of {treatment} on {outcome}",
-        "the effect",
-        [*findings.average_effects(effects, outcome, control, checks.prob)],
-        [*findings.disagreement(effects, model_means), *findings.rough_posterior(pareto_k)],
-        sections,
-    )
 
 
 def policy_report(
@@ -191,8 +151,8 @@ def policy_report(
             "policies, “everyone” gives each subject the learned action, with no limit; "
             "“best_constant” gives one action; “random” deals the learned actions out by chance.",
             [
-                _forest(objective[~paired], "Value of each policy", "objective"),
-                _forest(objective[paired], "Paired differences", "objective"),
+                forest(objective[~paired], "Value of each policy", "objective"),
+                forest(objective[paired], "Paired differences", "objective"),
             ],
             objective[[*_ESTIMATE, "ess", "supported"]],
             {

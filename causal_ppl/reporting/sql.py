@@ -41,11 +41,29 @@ def _quoted(text: str, mark: str) -> str:
     return mark + text.replace(mark, 2 * mark) + mark
 
 
+def _source(table: Any) -> str:
+    if not (parts := as_names(table, "table")):
+        raise ValueError("`table` must name a table, or be a tuple such as (schema, table).")
+    return ".".join(map(name, parts))
+
+
+def held(value: str, low: float, high: float) -> str:
+    """Between two bounds, either of which may be infinite. SQLite has no `LEAST`."""
+    ends = [(sign, literal(end)) for sign, end in (("<", low), (">", high)) if math.isfinite(end)]
+    cases = " ".join(f"WHEN {value} {sign} {end} THEN {end}" for sign, end in ends)
+    return f"CASE {cases} ELSE {value} END" if cases else value
+
+
+def effects(table: Any, addends: Sequence[str], keep: Any) -> str:
+    total = number("\n    + ".join(addends))
+    outer = [*map(column, as_names(keep, "keep")), f"{total} AS effect"]
+    listed = ",\n".join(f"  {own}" for own in outer)
+    return f"SELECT\n{listed}\nFROM {_source(table)} AS t"
+
+
 def decisions(table: Any, leaves: Sequence[tuple], keep: Any) -> str:
     """Each leaf is a condition, whether to treat, and any candidate and dose."""
-    kept, source = as_names(keep, "keep"), ".".join(map(name, as_names(table, "table")))
-    if not source:
-        raise ValueError("`table` must name a table, or be a tuple such as (schema, table).")
+    kept, source = as_names(keep, "keep"), _source(table)
     conditions, treats, candidates, doses = zip(*leaves, strict=True)
     if len({isinstance(label, Real) for label in candidates if label is not None}) > 1:
         candidates = tuple(label if label is None else str(label) for label in candidates)

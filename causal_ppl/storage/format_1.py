@@ -62,6 +62,7 @@ _ADDED: dict[str, dict[str, Any]] = {
     "choice_model": {"sparsity": 0.0},
     "schema": {"groupings": ()},
     "covariates": {"gaps": ()},
+    "feature": {"span": (-math.inf, math.inf), "note": ""},
 }
 
 

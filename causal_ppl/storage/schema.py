@@ -11,6 +11,7 @@ from torch import Tensor
 
 from causal_ppl import models
 from causal_ppl.frames.actions import Actions, Arms
+from causal_ppl.frames.bins import LevelBins, NumberBins
 from causal_ppl.frames.covariates import Covariates, LevelEncoder, NumberEncoder
 from causal_ppl.frames.doses import Doses
 from causal_ppl.frames.features import Feature
@@ -19,6 +20,7 @@ from causal_ppl.frames.gaps import Gap
 from causal_ppl.frames.groupings import Grouping
 from causal_ppl.frames.restrictions import Quota
 from causal_ppl.frames.schema import Roles, Schema
+from causal_ppl.frames.shapes import Slope, Step
 from causal_ppl.inference.assignment.choice_model import ChoiceFit
 from causal_ppl.inference.assignment.dose_ranges import DoseRanges
 from causal_ppl.inference.assignment.exclusions import Exclusions
@@ -26,6 +28,7 @@ from causal_ppl.inference.assignment.propensities import LoggingPolicy
 from causal_ppl.inference.assignment.region import Region
 from causal_ppl.inference.ensemble.mixture import Mixture, Refit
 from causal_ppl.inference.ensemble.pooling import Member
+from causal_ppl.inference.ensemble.projection import Summary
 from causal_ppl.inference.estimation.estimates import Estimates
 from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.inference.fitted import Fitted, FittedPolicy
@@ -39,9 +42,10 @@ from causal_ppl.inference.policy.decision_rule import DecisionRule
 from causal_ppl.inference.policy.spend_curves import SpendCurve
 from causal_ppl.inference.policy.trained_policy import TrainedPolicy
 from causal_ppl.models import families
+from causal_ppl.models.factors import Factor
 from causal_ppl.models.objective import Operation
 from causal_ppl.models.primitive import Positions
-from causal_ppl.models.rules import Factor, Rules
+from causal_ppl.models.rules import Rules
 from causal_ppl.models.zeros import Zeros
 from causal_ppl.storage.container import ModelFileError
 from causal_ppl.storage.encoding import Record
@@ -62,6 +66,11 @@ RECORDS: dict[str, tuple[type, str]] = {
     "policy_fit": (FittedPolicy, f"{_FIT} policy"),
     "fingerprint": (Fingerprint, "bits chance total"),
     "estimates": (Estimates, "index estimate sd df bounds multiplicative=positive columns=extra"),
+    "explanation": (Summary, "parts estimate sd stability fidelity spread"),
+    "step": (Step, "bins inside"),
+    "slope": (Slope, "source side origin fill limits note"),
+    "number_bins": (NumberBins, "source cuts kind missing is_flag"),
+    "level_bins": (LevelBins, "source keys spellings"),
     # Reading a table
     "schema": (Schema, "roles covariates actions groupings"),
     "roles": (
@@ -74,7 +83,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "grouping": (Grouping, "source part zone common size hidden"),
     "number_encoder": (NumberEncoder, "source kind fill low high features"),
     "level_encoder": (LevelEncoder, "source flagged common has_rare has_missing features"),
-    "feature": (Feature, "name source center scale kind negation"),
+    "feature": (Feature, "name source center scale kind negation span note"),
     "actions": (Actions, "arms candidate labels flagged features=describe options doses"),
     "arms": (Arms, "source labels"),
     "doses": (Doses, "feature values lower upper nodes shares median"),

@@ -18,8 +18,8 @@ from causal_ppl.inference.search.astar import Scored, search
 from causal_ppl.inference.search.rule_prior import RulePrior, cost_of
 from causal_ppl.inference.search.rule_sampler import RuleSampler
 from causal_ppl.inference.search.rule_search import rule_weights
+from causal_ppl.models.factors import ABOVE, IF_TREATED, Factor
 from causal_ppl.models.families import Family
-from causal_ppl.models.rules import ABOVE, IF_TREATED, Factor
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -36,11 +36,12 @@ from causal_ppl.models import (
     Transform,
     Treated,
 )
+from causal_ppl.models.factors import ABOVE, FALL, IF_TREATED, LINE, Factor
 from causal_ppl.models.families import Noise
 from causal_ppl.models.family_names import FAMILIES, choose_family
 from causal_ppl.models.likelihood import log_joint
 from causal_ppl.models.primitive import Positions, View
-from causal_ppl.models.rules import ABOVE, FALL, IF_TREATED, LINE, Factor, Rules
+from causal_ppl.models.rules import Rules
 
 X = range(3)
 RULES = [(Factor(0, ABOVE, 0.2), Factor(1, FALL, 0.5)), (IF_TREATED, Factor(2, LINE, 0.0))]

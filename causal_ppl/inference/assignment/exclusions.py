@@ -12,7 +12,8 @@ from causal_ppl.frames.anonymity import between
 from causal_ppl.frames.features import Names
 from causal_ppl.frames.log import Log
 from causal_ppl.inference.ensemble.mixture import Mixture
-from causal_ppl.models.rules import ABOVE, BELOW, Factor, Rule, Rules, make_rule, rule_text
+from causal_ppl.models.factors import ABOVE, BELOW, Factor, Rule, make_rule, rule_text
+from causal_ppl.models.rules import Rules
 
 JUDGED_ROWS, LEAVES, LEAST_ROWS, MOST_COLUMNS = 50_000, 24, 20, 100
 # A region's edge is sharp if this many rows of the missing arm lie just outside it, among a

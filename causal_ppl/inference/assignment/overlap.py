@@ -16,7 +16,8 @@ JUDGED_ROWS = 100_000
 NEGLIGIBLE, HOPELESS = 0.01, 0.9
 
 
-def check_overlap(schema: Schema, logging: LoggingPolicy, log: Log) -> None:
+def check_overlap(schema: Schema, logging: LoggingPolicy, log: Log, advice: str = "") -> None:
+    """`advice` says what else the caller's estimator offers where overlap is thin."""
     if not logging.has_control:
         return
     sample, is_given = log[:JUDGED_ROWS], log.known.treated is not None
@@ -43,8 +44,8 @@ def check_overlap(schema: Schema, logging: LoggingPolicy, log: Log) -> None:
         warn(
             f"{POOR_OVERLAP} for about {round(thin * len(log)):,} of {len(log):,} rows "
             f"({thin:.0%}), which are almost never seen in one arm. Their propensities are "
-            "clipped, and their effects rest on the outcome model. See overlap(); for an average "
-            "effect consider target='overlap' or target='treated'."
+            "clipped, and their effects rest on the outcome model. "
+            f"See overlap(){advice}."
         )
 
 

@@ -84,13 +84,23 @@ class LoggingPolicy:
             return log
         # A level's own intercept would carry each fitted row's action into its outcome model.
         expected = self._expected(log.without_levels()) if expected is None else expected
+        return replace(log, propensity=self._features(expected))
+
+    def _features(self, expected: Tensor) -> Tensor:
         columns = [expected]
         if self.has_control:
             share = expected.new_tensor(self.treated_share)
             logit = torch.logit(expected, eps=0.005) - share.logit()
             bumps = (2 * torch.exp(-((logit - knot) ** 2) / 2) for knot in self.knots)
             columns = [*bumps, logit, 4 * (expected - share)]
-        return replace(log, propensity=torch.stack(columns, 1).float())
+        return torch.stack(columns, 1).float()
+
+    def feature_range(self) -> np.ndarray:
+        """Those columns at propensities, or at expected doses, from the lowest to the highest."""
+        ends = (0.0, 1.0)
+        if self.doses and not self.has_control:
+            ends = float(self.doses.lower[0]), float(self.doses.upper[-1])
+        return self._features(torch.linspace(*ends, 201)).numpy()
 
     def treated(self, log: Log) -> Tensor:
         """P(treated), unclipped."""

@@ -12,9 +12,9 @@ from causal_ppl.inference.ensemble.pooling import Member
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit
 from causal_ppl.inference.fitting.nuts import Chains
+from causal_ppl.models.factors import Rule
 from causal_ppl.models.families import Family
 from causal_ppl.models.program import Program
-from causal_ppl.models.rules import Rule
 from causal_ppl.models.zeros import Zeros
 from causal_ppl.runtime import chunks
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from causal_ppl.inference.ensemble.mixture import Mixture
-from causal_ppl.inference.ensemble.pooling import Member, pool, weighted
-from causal_ppl.inference.fitting.gauss_newton import LAST_STEPS, Fit, fit_program
+from causal_ppl.inference.ensemble.pooling import Member, member_program, pool, weighted
+from causal_ppl.inference.fitting.gauss_newton import LAST_STEPS, Fit, Start, fit_program
 from causal_ppl.inference.search.astar import MARGIN
 from causal_ppl.inference.search.scoring import Scorer
 from causal_ppl.models.families import Family
@@ -51,3 +51,14 @@ def average(
         tuple(replace(member, fit=kept.index(member.fit)) for member in members),
         found[0],
     )
+
+
+def member_fit(mixture: Mixture, place: int, likelihood: Likelihood) -> Fit:
+    """One of the averaged programs, with a Laplace posterior of its own."""
+    member = mixture.members[place]
+    pooled = mixture.fits[member.fit]
+    program, mean = member_program(pooled, member)
+    kept = len(mean) - len(member.rules)
+    precision = pooled.precision[[*range(kept), *(kept + rule for rule in member.rules)]]
+    start = Start(program.unpack(mean), program.unpack(precision), pooled.noise)
+    return fit_program(program, likelihood, np.random.default_rng(0), start, steps=5, tune=False)

@@ -18,10 +18,10 @@ from causal_ppl.inference.search.rule_search import (
     rule_weights,
     with_rules,
 )
+from causal_ppl.models.factors import Rule
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.operators import Add
 from causal_ppl.models.program import Program
-from causal_ppl.models.rules import Rule
 
 
 @dataclass(frozen=True)

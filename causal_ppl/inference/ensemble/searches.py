@@ -27,12 +27,12 @@ from causal_ppl.inference.search.rule_screening import Screen
 from causal_ppl.inference.search.rule_search import RuleSearch
 from causal_ppl.inference.search.scoring import HOPELESS, Scorer, shape_of
 from causal_ppl.inference.search.wide_networks import LEAST_ROWS
+from causal_ppl.models.factors import IF_CONTROL, IF_TREATED, Rule
 from causal_ppl.models.families import Family
 from causal_ppl.models.grammar import Grammar, Setting
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.primitive import Positions, Primitive
 from causal_ppl.models.program import Program
-from causal_ppl.models.rules import IF_CONTROL, IF_TREATED, Rule
 from causal_ppl.runtime import draw_seed
 
 # Every base model is tried on a first sample, the best few on a second, and the winner's rules are

@@ -8,10 +8,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from causal_ppl.frames.groups import crossed
 from causal_ppl.inference.estimation.estimands import MeanOutcome, target_tilt
 from causal_ppl.inference.estimation.estimates import Estimate, Estimates
 from causal_ppl.inference.estimation.nuisance import Nuisance
-from causal_ppl.inference.estimation.scores import Estimand
+from causal_ppl.inference.estimation.scores import Estimand, Score
 from causal_ppl.runtime import warn
 
 MOSTLY_MODEL = 0.5  # of an average that no logged row corrects, above which it has no interval
@@ -44,11 +45,11 @@ def average_effects(
     index: pd.Index,
     target: str = "all",
     groups: Groups | None = None,
-    ratio: bool = False,
+    scale: str = "difference",
 ) -> Estimates:
     """The contrast of each constant plan with the baseline's, in each group."""
     log, reference = nuisance.log, baseline.score(nuisance)
-    estimates, sizes, doses = [], [], nuisance.models[0].logging.doses
+    estimates, sizes = [], []
     for estimand in estimands:
         tilt, population = target_tilt(nuisance, int(estimand.option), target)
         sides = [score.tilted(tilt, population) for score in (estimand.score(nuisance), reference)]
@@ -62,19 +63,61 @@ def average_effects(
                     "arm or dose, or no events at all, so an effect has no interval. Merge small "
                     "groups, or add rows."
                 )
-            estimate = _ratio(means) if ratio else means[0] - means[1]
-            unseen = max(s.corrections[0].model_only(log.weight * inside * tilt) for s in sides)
-            if unseen > MOSTLY_MODEL and not doses:
-                warn(
-                    f"{unseen:.0%} of an average is for subjects who almost never got one of the "
-                    "arms, so it has no interval. See overlap(), or use target='overlap'."
-                )
-                estimate = estimate.unbounded()
-            estimates.append(estimate)
+            estimate = _compared(means, scale)
+            estimates.append(_if_supported(estimate, sides, log.weight * inside * tilt))
             sizes.append(int((inside & (population != 0) & (log.weight > 0)).sum()))
     if groups:
-        index = pd.MultiIndex.from_product([index, groups.labels])
-    return replace(Estimates.of(estimates, index), positive=ratio, extra={"n": np.array(sizes)})
+        index = crossed(index, groups.labels)
+    found = Estimates.of(estimates, index)
+    return replace(found, positive=scale != "difference", extra={"n": np.array(sizes)})
+
+
+def effect_differences(
+    nuisance: Nuisance,
+    estimands: Sequence[MeanOutcome],
+    baseline: Estimand,
+    index: pd.Index,
+    groups: Groups,
+    reference: int | None,
+) -> Estimates:
+    """Each group's effect less that of one group, or of all the other rows."""
+    weight, untreated, estimates = nuisance.log.weight, baseline.score(nuisance), []
+    others = [code for code in range(len(groups.labels)) if code != reference]
+    for estimand in estimands:
+        sides = estimand.score(nuisance), untreated
+        for code in others:
+            rest = groups.codes != code if reference is None else groups.codes == reference
+            effects = [_mean_effect(sides, weight * own) for own in (groups.codes == code, rest)]
+            estimates.append(effects[0] - effects[1])
+    found = Estimates.of(estimates, crossed(index, groups.labels[others]))
+    # Each of two groups against the other is one test.
+    tests = len(estimands) * (1 if len(groups.labels) == 2 else len(others))
+    return replace(found, extra={"p_value": (found.p_value * tests).clip(max=1)})
+
+
+def _mean_effect(sides: Sequence[Score], weight: Tensor) -> Estimate:
+    return _if_supported(sides[0].mean(weight) - sides[1].mean(weight), sides, weight)
+
+
+def _if_supported(estimate: Estimate, sides: Sequence[Score], weight: Tensor) -> Estimate:
+    unseen = max(side.corrections[0].model_only(weight) for side in sides)
+    if not unseen > MOSTLY_MODEL or sides[0].nuisance.models[0].logging.doses:
+        return estimate
+    warn(
+        f"{unseen:.0%} of an average is for subjects who almost never got one of the arms, so it "
+        "has no interval. See overlap(), or use average_effect(target='overlap')."
+    )
+    return estimate.unbounded()
+
+
+def _compared(means: list[Estimate], scale: str) -> Estimate:
+    if scale == "odds_ratio":
+        if not all(0 < mean.value < 1 for mean in means):
+            warn("An arm has no events, or nothing else, so it has no odds ratio.")
+            return replace(means[0], value=np.nan).unbounded()
+        odds = (Estimate.through(lambda chance: (chance / (1 - chance))[0], [m]) for m in means)
+        means = [replace(own, bounds=(0.0, np.inf)) for own in odds]
+    return means[0] - means[1] if scale == "difference" else _ratio(means)
 
 
 def _ratio(means: list[Estimate]) -> Estimate:

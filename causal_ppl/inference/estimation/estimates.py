@@ -12,9 +12,15 @@ from scipy import special
 from torch import Tensor
 
 BOOTSTRAP_GROUPS = 500
+FEW_DF = 30  # below this, an interval is noticeably wider than a Normal one
 
 Bounds = tuple[float, float]
 NO_BOUNDS = (-np.inf, np.inf)
+
+
+def check_prob(prob: object) -> None:
+    if not isinstance(prob, float) or not 0 < prob < 1:
+        raise ValueError(f"`prob` must lie between 0 and 1, such as 0.95, not {prob!r}.")
 
 
 def bounds_of_sum(weights: Sequence[float], bounds: Sequence[Bounds]) -> Bounds:
@@ -143,8 +149,7 @@ class Estimates:
         return cls(index, value.clip(low, high), sd, df, (low, high), parts=parts)
 
     def table(self, prob: float) -> pd.DataFrame:
-        if not isinstance(prob, float) or not 0 < prob < 1:
-            raise ValueError(f"`prob` must lie between 0 and 1, such as 0.95, not {prob!r}.")
+        check_prob(prob)
         tail = (1 + prob) / 2
         margin = self.sd * (
             special.ndtri(tail) if self.df is None else special.stdtrit(self.df, tail)
@@ -152,6 +157,13 @@ class Estimates:
         lower, upper = self._shifted(-margin), self._shifted(margin)
         columns = {"estimate": self.estimate, "sd": self.sd, "lower": lower, "upper": upper}
         return pd.DataFrame(columns | self.extra, index=self.index)
+
+    def table_with_df(self, prob: float) -> pd.DataFrame:
+        """With Student's degrees of freedom as a last column, if any are few."""
+        table = self.table(prob)
+        if self.df is None or not (self.df[np.isfinite(self.sd)] < FEW_DF).any():
+            return table
+        return table.assign(df=self.df.round(1))
 
     @property
     def p_value(self) -> np.ndarray:

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from causal_ppl.frames.groups import crossed
 from causal_ppl.inference.assignment.weights import effective_size, pareto_k
 from causal_ppl.inference.estimation.estimands import LoggedOutcome, MeanOutcome
 from causal_ppl.inference.estimation.estimates import NO_BOUNDS, Estimate, Estimates
@@ -137,14 +138,8 @@ class Evaluator:
             self.only(rows).table({name: plan[rows] for name, plan in plans.items()}, False)
             for rows in (codes == k for k in np.flatnonzero(sizes).tolist())
         ]
-        first, count = tables[0].index, len(tables)
-        # With levels in the order of the rows, pandas can look up a policy and a quantity at once.
-        parts = [pd.factorize(first.get_level_values(name)) for name in first.names]
-        index = pd.MultiIndex(
-            [*(own for _, own in parts), labels],
-            [*(own.repeat(count) for own, _ in parts), np.tile(np.flatnonzero(sizes), len(first))],
-            names=[*first.names, labels.name],
-        )
+        first = tables[0].index
+        index = crossed(first, labels[sizes > 0])
 
         def joined(part: Callable[[Estimates], Any]) -> np.ndarray:
             return np.stack([part(table) for table in tables], 1).ravel()

@@ -10,6 +10,7 @@ from torch import Tensor
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit
 from causal_ppl.inference.search.rule_sampler import RuleSampler
+from causal_ppl.models.families import Noise
 from causal_ppl.models.likelihood import Likelihood
 
 ROW_GAIN = 4.0  # the most nats that one row may earn a base model or a rule
@@ -18,6 +19,7 @@ NOISE_SURCHARGE = 10.0
 CLIP = 3.7  # median absolute residuals: 2.5 standard deviations of Normal noise
 # Clipping must cut the variance by a factor between these. Beyond, the tails are the outcome.
 HEAVY_TAILS = (1.5, 20)
+WILD = 6.0  # standard deviations, which Normal noise passes once in 500 million rows
 
 
 def gain_from_outliers(richer: Fit, simpler: Fit, likelihood: Likelihood) -> float:
@@ -73,6 +75,14 @@ def surcharges(
     # The prior counts as well-behaved rows, so a rule that adds next to nothing is left alone.
     noisier = ((spread - total) / (total + sweep.precision)).clip(0)
     return NOISE_SURCHARGE * (noisier + (gain - earned) / earned.clip(1))
+
+
+def without_wild_residuals(likelihood: Likelihood, value: Tensor, noise: Noise) -> Likelihood:
+    """For choosing rules. Two that each seem harmless could otherwise single out a wild row."""
+    residual, limit = likelihood.y - value, WILD * likelihood.scale(noise)
+    if not likelihood.family.is_quadratic or (residual.abs() <= limit).all():
+        return likelihood
+    return replace(likelihood, y=value + residual.clamp(-limit, limit))
 
 
 def winsorised(likelihood: Likelihood, fit: Fit) -> Likelihood | None:

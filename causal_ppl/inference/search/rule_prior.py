@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from causal_ppl.frames.features import TREATED
-from causal_ppl.models.rules import IF_CONTROL, LINE, Factor, Rule, is_effect
+from causal_ppl.models.factors import IF_CONTROL, LINE, Factor, Rule, is_effect
 
 CONCENTRATION = 5.0  # each urn's weight on what is not yet in use
 BIT = math.log(2)

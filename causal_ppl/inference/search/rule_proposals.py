@@ -9,7 +9,7 @@ from torch import Tensor
 
 from causal_ppl.frames.features import TREATED
 from causal_ppl.inference.search.rule_screening import Screen
-from causal_ppl.models.rules import (
+from causal_ppl.models.factors import (
     ABOVE,
     IF_TREATED,
     LINE,
@@ -17,10 +17,10 @@ from causal_ppl.models.rules import (
     RISE,
     Factor,
     Rule,
-    Rules,
     is_effect,
     make_rule,
 )
+from causal_ppl.models.rules import Rules
 
 PROPOSALS = 48  # of parents, of extensions and of variations, in one round
 ONE_SIDED = 0.02  # of a rule's variance in one arm, below which the other arm has not seen it

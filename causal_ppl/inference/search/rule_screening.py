@@ -10,19 +10,9 @@ from causal_ppl.frames.anonymity import MIN_GROUP, between
 from causal_ppl.frames.features import TREATED
 from causal_ppl.frames.log import Inputs
 from causal_ppl.inference.search.rule_prior import BIT
+from causal_ppl.models.factors import ABOVE, BELOW, FALL, LINE, RISE, Factor, Rule, make_rule
 from causal_ppl.models.likelihood import CACHED_ROWS, Likelihood
-from causal_ppl.models.rules import (
-    ABOVE,
-    BELOW,
-    FALL,
-    LINE,
-    RISE,
-    USUAL_SCALE,
-    Factor,
-    Rule,
-    Rules,
-    make_rule,
-)
+from causal_ppl.models.rules import USUAL_SCALE, Rules
 
 KNOTS = 15  # for screening; thresholds are then moved to any gap in the data
 RIDGE = USUAL_SCALE**-2

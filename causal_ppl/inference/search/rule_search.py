@@ -9,16 +9,17 @@ from torch import Tensor
 
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit, Start, fit_program
-from causal_ppl.inference.search.outliers import surcharges
+from causal_ppl.inference.search.outliers import surcharges, without_wild_residuals
 from causal_ppl.inference.search.rule_prior import RulePrior, cost_of
 from causal_ppl.inference.search.rule_proposals import Proposer
 from causal_ppl.inference.search.rule_sampler import RuleSampler, marginalise
 from causal_ppl.inference.search.rule_screening import Screen
+from causal_ppl.models.factors import Rule, is_effect
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.primitive import Primitive
 from causal_ppl.models.priors import Params
 from causal_ppl.models.program import Program
-from causal_ppl.models.rules import USUAL_SCALE, Rule, Rules, is_effect
+from causal_ppl.models.rules import USUAL_SCALE, Rules
 
 SWEEPS = 3  # of the sampler, in each round
 
@@ -90,7 +91,8 @@ class RuleSearch:
         """
         likelihood = self.likelihood
         value = jacobians.values(fit.program, fit.mean, likelihood)
-        score, information = likelihood.score(value, fit.noise)
+        clipped = without_wild_residuals(likelihood, value, fit.noise)
+        score, information = clipped.score(value, fit.noise)
         weights = rule_weights(fit)
         proposed = offered or self.proposer.propose(list(weights), score, information, rng)
         pool = {**dict.fromkeys(proposed, 0.0), **weights}
@@ -107,7 +109,7 @@ class RuleSearch:
         # The normal equations leave their blocks in units of the noise.
         cached, root = [*blocks()] if likelihood.is_cached else [], information.sqrt()
         gradient, curvature = jacobians.normal_equations(
-            cached or blocks(), likelihood, value, fit.noise
+            cached or blocks(), clipped, value, fit.noise
         )
         scaled = cached or ((rows, block.mul_(root[rows].to(block))) for rows, block in blocks())
         factor = jacobians.factorised(curvature, precision)
@@ -154,4 +156,5 @@ class RuleSearch:
         program, start = with_rules(fit, weights)
         flat = start.vectors(program, rng)[0].to(fit.mean)
         value = jacobians.values(program, flat, self.likelihood)
-        return self.screen.move_thresholds(weights, *self.likelihood.score(value, fit.noise), rng)
+        clipped = without_wild_residuals(self.likelihood, value, fit.noise)
+        return self.screen.move_thresholds(weights, *clipped.score(value, fit.noise), rng)

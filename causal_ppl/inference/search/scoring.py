@@ -23,11 +23,11 @@ from causal_ppl.inference.search.rule_search import (
     rule_weights,
     with_rules,
 )
+from causal_ppl.models.factors import is_effect
 from causal_ppl.models.grammar import Grammar, Setting
 from causal_ppl.models.levels import Levels
 from causal_ppl.models.operators import Add
 from causal_ppl.models.program import Program
-from causal_ppl.models.rules import is_effect
 from causal_ppl.runtime import draw_seed
 
 MANY_RULES = 14  # a network seldom overtakes a program that needed this many

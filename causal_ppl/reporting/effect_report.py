@@ -1,0 +1,95 @@
+"""What goes into NESTER's report, and in which order."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from causal_ppl.reporting import charts, findings
+from causal_ppl.reporting.explanation import Explanation
+from causal_ppl.reporting.formulas import Formula
+from causal_ppl.reporting.pages import MOST_TABLE_ROWS, Picture, Report, Section
+from causal_ppl.reporting.program_tree import program_tree
+from causal_ppl.reporting.report import Checks, forest
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What NESTER found."""
+
+    averages: pd.DataFrame
+    control: Hashable
+    explanations: Sequence[Explanation]
+    formula: Formula
+    dose: tuple[pd.DataFrame, pd.DataFrame | None] | None  # the response, and its average slope
+    groups: tuple[pd.DataFrame, ...] | None  # their effects, and their differences
+
+    def sentences(self, prob: float) -> Iterator[str]:
+        outcome, slope = self.formula.outcome, self.dose[1] if self.dose else None
+        if slope is not None:
+            yield findings.trend(slope, outcome, prob)
+        yield from findings.average_effects(self.averages, outcome, self.control, prob)
+        if self.groups:
+            yield findings.group_differences(*self.groups, prob)
+
+    def sections(self) -> Iterator[Section]:
+        for own in self.explanations:
+            text = (
+                "The sum of these parts, each times its estimate, sums up the predicted effects. "
+                "Stability is the weight of the ensemble's programs that have the part. "
+            )
+            title, table = f"In short: the {own.title}", own.table.drop(columns="sd")
+            yield Section(title, text + " ".join([own.verdict, *own.notes]), (), table)
+        yield self._averages()
+        if self.groups:
+            yield self._groups(*self.groups)
+
+    def _averages(self) -> Section:
+        table, outcome = self.averages, self.formula.outcome
+        treatment, details = table.index.name, {}
+        named = table.rename(lambda value: f"{treatment} = {findings.label(value)}")
+        # One interval is said better by its sentence.
+        pictures = [forest(named, "Average effect", f"effect on {outcome}")] * (len(table) > 1)
+        if self.dose:
+            response, slope = self.dose
+            pictures.insert(0, Picture.of(charts.dose_response, response, f"mean {outcome}"))
+            details = {} if slope is None else {"The average slope": slope}
+        text = (
+            f"Against {treatment} = {findings.label(self.control)}. The estimate is doubly robust, "
+            "and each row is scored by models that were fitted without it."
+        )
+        return Section("The average effect", text, pictures, table, details)
+
+    def _groups(self, table: pd.DataFrame, differences: pd.DataFrame) -> Section:
+        shown = table.iloc[:MOST_TABLE_ROWS]
+        skipped = len(table.index.unique(0)) == 1
+        names = [", ".join(map(findings.label, key[skipped:])) for key in shown.index]
+        title = f"Effect by {findings.listed(table.index.names[1:], ' and ')}"
+        return Section(
+            title,
+            "The same estimate within each group.",
+            [forest(shown.set_axis(names), title, f"effect on {self.formula.outcome}")],
+            table,
+            {"Each group less all the others": differences},
+        )
+
+    def program(self) -> Section:
+        formula, root = self.formula, program_tree(self.formula)
+        return Section(
+            "The best program",
+            "The likeliest single formula for the outcome. Each subject's effect is an average "
+            "over many such formulas; stability is the weight of those that have a given part.",
+            [Picture.of(charts.tree, root, size=charts.tree_size(root))],
+            details={"Stability of its parts": formula.stability} if len(formula.stability) else {},
+            code=str(formula),
+        )
+
+
+def effect_report(found: Effects, pareto_k: float, model_means: object, checks: Checks) -> Report:
+    return checks.report(
+        f"The effect of {found.averages.index.name} on {found.formula.outcome}",
+        "the effect",
+        [*found.sentences(checks.prob)],
+        [*findings.disagreement(found.averages, model_means), *findings.rough_posterior(pareto_k)],
+        [*found.sections(), found.program()],
+    )
