@@ -19,6 +19,7 @@ GROUPS = 5
 MOST_SLOPES, ROWS_PER_SLOPE = 20, 20
 
 Row = tuple[str, object, Estimate, float]  # check, term, what was found, what was predicted
+Check = Callable[[Contrast], Iterator[Row]]
 
 
 def heterogeneity(
@@ -34,7 +35,7 @@ def heterogeneity(
     named in advance need no splits, and are projected on the `whole` rows if those are given.
     """
     projection = partial(_projection, features=features, columns=columns)
-    checks = [_rate, _calibration, *[projection] * (not whole)]
+    checks: list[Check] = [_rate, _calibration, *[projection] * (not whole)]
     tables = [_checked(contrasts, checks) for contrasts in splits]
     rows = pd.concat(tables).groupby(level=[0, 1, 2], sort=False)
     table = rows.mean().assign(df=rows.df.min())[2 * rows.size() >= len(tables)]
@@ -45,9 +46,7 @@ def heterogeneity(
     return replace(found, extra={"p_value": found.p_value, "predicted": predicted})
 
 
-def _checked(
-    contrasts: Sequence[Contrast], checks: Sequence[Callable[[Contrast], Iterator[Row]]]
-) -> pd.DataFrame:
+def _checked(contrasts: Sequence[Contrast], checks: Sequence[Check]) -> pd.DataFrame:
     keys, estimates, predicted = [], [], []
     for contrast in contrasts:
         if contrast.weight.count_nonzero() < 2 * GROUPS:

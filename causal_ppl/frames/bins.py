@@ -114,19 +114,19 @@ class LevelBins:
     def coarsened(self, inside: np.ndarray) -> tuple[LevelBins, np.ndarray]:
         """With only the labels that differ from all others, and which of the new bins are in."""
         kept = np.flatnonzero(inside != inside[-1])
-        keys, spellings = (tuple(own[k] for k in kept) for own in (self.keys, self.spellings))
+        keys, spellings = tuple(self.keys[k] for k in kept), tuple(self.spellings[k] for k in kept)
         return LevelBins(self.source, keys, spellings), inside[[*kept, -1]]
 
 
 type Bins = NumberBins | LevelBins
 
 
-def learn_bins(frame: pd.DataFrame, shares: np.ndarray = EVEN) -> list[Bins]:
-    """Cut near these quantiles. Durations are left out: databases write them differently."""
-    kinds = [columns.kind_of(column) for _, column in frame.items()]
+def learn_bins(frame: pd.DataFrame) -> list[Bins]:
+    """Durations are left out, since databases share no way to write one."""
+    kinds = {name: columns.kind_of(column) for name, column in frame.items()}
     found = (
-        LevelBins.learn(column) if kind == "label" else NumberBins.learn(column, kind, shares)
-        for (_, column), kind in zip(frame.items(), kinds, strict=True)
+        LevelBins.learn(frame[name]) if kind == "label" else NumberBins.learn(frame[name], kind)
+        for name, kind in kinds.items()
         if kind != "duration"
     )
     return [bins for bins in found if bins.size > 1]

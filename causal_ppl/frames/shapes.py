@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from causal_ppl.frames import columns
-from causal_ppl.frames.bins import Bins, LevelBins, NumberBins, learn_bins
+from causal_ppl.frames.bins import Bins, LevelBins, NumberBins
 from causal_ppl.frames.covariates import Covariates, NumberEncoder
 
 # Quantiles: few enough that cuts are round, and closer in the tails, where slopes have most pull.
@@ -77,13 +77,14 @@ class Column:
 
 def read_columns(frame: pd.DataFrame, covariates: Covariates, target: np.ndarray) -> list[Column]:
     """Labels are tested in sets that are alike in their mean of `target`."""
-    encoders = {encoder.source: encoder for encoder in covariates.encoders}
-    return [
-        _labels(bins, frame, target)
-        if isinstance(bins, LevelBins)
-        else _numbers(bins, frame, encoders[bins.source])  # type: ignore[arg-type]
-        for bins in learn_bins(frame[covariates.sources], SHARES)
+    found = [
+        _numbers(NumberBins.learn(frame[own.source], own.kind, SHARES), frame, own)
+        if isinstance(own, NumberEncoder)
+        else _labels(LevelBins.learn(frame[own.source]), frame, target)
+        for own in covariates.encoders
+        if not (isinstance(own, NumberEncoder) and own.kind == "duration")  # SQL has no one form
     ]
+    return [column for column in found if len(column.level)]
 
 
 def _labels(bins: LevelBins, frame: pd.DataFrame, target: np.ndarray) -> Column:

@@ -27,7 +27,6 @@ class Sum(NamedTuple):
     parts: tuple[Part, ...]
 
     def __str__(self) -> str:
-        first, *rest = [
-            f"({part})" if part.conditional else str(part) for part in self.parts
-        ] or "0"
+        texts = [f"({part})" if part.conditional else str(part) for part in self.parts]
+        first, *rest = texts or ["0"]
         return first + "".join(f" - {t[1:]}" if t.startswith("-") else f" + {t}" for t in rest)

@@ -140,8 +140,9 @@ def _expanded(factor: Factor, names: Names) -> list[Term]:
         off, on = factor.at(-feature.center), factor.at(1 - feature.center)
         return [Term(off), Term(on - off, (test._replace(kind=ABOVE),))]
     if feature.kind == "whole" and factor.kind in (RISE, FALL):
-        end = (feature.span[factor.kind == RISE] - feature.center) / feature.scale
-        if 0 < factor.at(end) * feature.scale < 1:
+        last = float(feature.span[factor.kind == RISE])
+        end = (last - feature.center) / feature.scale
+        if last.is_integer() and 0 < factor.at(end) * feature.scale < 1:
             test = factor._replace(kind=ABOVE if factor.kind == RISE else BELOW)
             return [Term(factor.at(end), (test,))]
     return whole

@@ -250,9 +250,10 @@ def report(
     if by is not None:
         # One dose is enough to compare groups by: the one whose effect is clearest.
         doses = None if dose is None else [(table.estimate.abs() / table.sd).fillna(0).idxmax()]
-        settings = {"by": by, "doses": doses, "prob": prob}
-        asked = effects.average_effect, effects.group_differences
-        groups = tuple(query(analysis, data, **settings) for query in asked)
+        groups = (
+            effects.average_effect(analysis, data, by=by, doses=doses, prob=prob),
+            effects.group_differences(analysis, data, by=by, doses=doses, prob=prob),
+        )
     found = Effects(
         table,
         treatments.control,

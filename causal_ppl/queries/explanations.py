@@ -9,8 +9,9 @@ import pandas as pd
 
 from causal_ppl.diagnostics.contrasts import Unavailable
 from causal_ppl.frames.log import Log
+from causal_ppl.frames.ordering import lottery
 from causal_ppl.frames.shapes import Shape, read_columns
-from causal_ppl.frames.table import as_frame
+from causal_ppl.frames.table import as_frame, require_columns
 from causal_ppl.frames.treatments import Action, Treatments
 from causal_ppl.inference.ensemble.mixture import Mixture
 from causal_ppl.inference.ensemble.projection import Summary, hat_matrix, uncertainty
@@ -90,9 +91,11 @@ def _subjects(analysis: Analysis, data: Any) -> tuple[pd.DataFrame, np.ndarray]:
         frame = as_frame(rows.table, sources).iloc[rows.source[:FITTED_ROWS]]
         return frame, rows.log.weight[:FITTED_ROWS].cpu().numpy()
     frame = as_frame(data, sources)
+    require_columns(frame, sources)
     if not len(frame):
         raise ValueError("`data` has no rows to describe.")
-    frame = frame.sample(min(len(frame), FITTED_ROWS), random_state=0)
+    profile = pd.util.hash_pandas_object(frame[sources], index=False).to_numpy()
+    frame = frame.iloc[lottery(profile, profile)[:FITTED_ROWS]]
     return frame, np.ones(len(frame))
 
 

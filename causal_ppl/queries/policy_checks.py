@@ -158,11 +158,12 @@ def report(
     eligible: Any = None,
     at_most: Mapping[Hashable, Mapping[Any, int]] | None = None,
     at_least: Mapping[Hashable, Mapping[Any, int]] | None = None,
+    by: Any = None,
     prob: float = 0.95,
 ) -> pages.Report:
     """Who gets what and what that is worth, then the evidence. It displays, and has `save(path)`.
 
-    `data`, `share` and `budget` are as for `sensitivity`, and the other limits as for `evaluate`.
+    `data`, `share` and `budget` are as for `sensitivity`, and the rest as for `evaluate`.
     """
     share, decision, doses = needed_share(analysis, share, budget), decision_of(analysis), None
     request = Request(share, budget, capacity, eligible, at_most, at_least)
@@ -175,6 +176,7 @@ def report(
     if data is not None:
         rows = analysis.rows(data)
         count, is_split = rows.offered, analysis.held_out(rows)[0][1] is not analysis.fitted
+    groups = None if by is None else values.plan_values(analysis, data, request, by=by).table(prob)
     tests = heterogeneity, partial(_sensitivity, request=request)
     return policy_report(
         policy_findings.Outcome(
@@ -182,6 +184,7 @@ def report(
         ),
         None if decision.value_model.treats_everyone else values.curves(analysis, data, prob=prob),
         doses,
+        groups,
         request.campaign(analysis).allocator.limits.described(decision.goal),
         checks.gather(analysis, data, prob, tests, _choices(analysis)),
     )

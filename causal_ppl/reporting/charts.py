@@ -103,6 +103,7 @@ def forest(ax: "Axes", table: pd.DataFrame, title: str, x: object) -> "Axes":
     _unbounded(ax, place, table, across=True)
     _zero(ax, vertical=True)
     _name_rows(ax, table.index)
+    ax.locator_params("x", nbins=4)
     return _finish(ax, title, x)
 
 

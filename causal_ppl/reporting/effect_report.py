@@ -8,9 +8,9 @@ import pandas as pd
 from causal_ppl.reporting import charts, findings
 from causal_ppl.reporting.explanation import Explanation
 from causal_ppl.reporting.formulas import Formula
-from causal_ppl.reporting.pages import MOST_TABLE_ROWS, Picture, Report, Section
+from causal_ppl.reporting.pages import Picture, Report, Section
 from causal_ppl.reporting.program_tree import program_tree
-from causal_ppl.reporting.report import Checks, forest
+from causal_ppl.reporting.report import Checks, forest, group_forest
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Effects:
     explanations: Sequence[Explanation]
     formula: Formula
     dose: tuple[pd.DataFrame, pd.DataFrame | None] | None  # the response, and its average slope
-    groups: tuple[pd.DataFrame, ...] | None  # their effects, and their differences
+    groups: tuple[pd.DataFrame, pd.DataFrame] | None  # their effects, and their differences
 
     def sentences(self, prob: float) -> Iterator[str]:
         outcome, slope = self.formula.outcome, self.dose[1] if self.dose else None
@@ -33,13 +33,7 @@ class Effects:
             yield findings.group_differences(*self.groups, prob)
 
     def sections(self) -> Iterator[Section]:
-        for own in self.explanations:
-            text = (
-                "The sum of these parts, each times its estimate, sums up the predicted effects. "
-                "Stability is the weight of the ensemble's programs that have the part. "
-            )
-            title, table = f"In short: the {own.title}", own.table.drop(columns="sd")
-            yield Section(title, text + " ".join([own.verdict, *own.notes]), (), table)
+        yield from map(_in_short, self.explanations)
         yield self._averages()
         if self.groups:
             yield self._groups(*self.groups)
@@ -61,14 +55,12 @@ class Effects:
         return Section("The average effect", text, pictures, table, details)
 
     def _groups(self, table: pd.DataFrame, differences: pd.DataFrame) -> Section:
-        shown = table.iloc[:MOST_TABLE_ROWS]
-        skipped = len(table.index.unique(0)) == 1
-        names = [", ".join(map(findings.label, key[skipped:])) for key in shown.index]
+        shown = table.droplevel(0) if len(table.index.unique(0)) == 1 else table
         title = f"Effect by {findings.listed(table.index.names[1:], ' and ')}"
         return Section(
             title,
             "The same estimate within each group.",
-            [forest(shown.set_axis(names), title, f"effect on {self.formula.outcome}")],
+            [group_forest(shown, title, f"effect on {self.formula.outcome}")],
             table,
             {"Each group less all the others": differences},
         )
@@ -83,6 +75,19 @@ class Effects:
             details={"Stability of its parts": formula.stability} if len(formula.stability) else {},
             code=str(formula),
         )
+
+
+def _in_short(explanation: Explanation) -> Section:
+    title, table = f"In short: the {explanation.title}", explanation.table
+    if len(table) == 1:  # its interval would only compete with the average's
+        size = findings.figure(table.estimate.iloc[0])
+        return Section(title, f"About {size} for every subject. {explanation.verdict}")
+    text = (
+        "Multiply each part by its estimate, and add them up. Stability is the weight of the "
+        "ensemble's programs that have the part."
+    )
+    table = table.drop(columns="sd").round({"stability": 2})
+    return Section(title, " ".join([text, explanation.verdict, *explanation.notes]), (), table)
 
 
 def effect_report(found: Effects, pareto_k: float, model_means: object, checks: Checks) -> Report:

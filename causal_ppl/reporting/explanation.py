@@ -77,8 +77,8 @@ class Explanation:
         if own.fidelity:
             return "The ensemble predicts the same effect for every subject."
         return (
-            f"Predicted effects vary with sd {figure(own.spread)}, but the formula has no part for "
-            "that: none is both short and significantly different from zero."
+            f"Predicted effects vary with sd {figure(own.spread)}, but no short part of that is "
+            "significantly different from zero."
         )
 
     @property

@@ -40,11 +40,13 @@ class Text(str):
 
 def sides(program: Program, mean: Tensor, family: Family, names: Names) -> tuple[Terms, Terms]:
     """The terms of the parts that ignore the treatment, with the constant, and of the rest."""
-    view, found = View(program.unpack(mean), names), ([Term(family.center)], [])
-    for node in program.addends:
-        found[node.reads_action].extend(node.expression(view, family.scale))
-    acting = simplified(tuple(found[1]), names)
-    baseline = (*found[0], *(term for term in acting if term.is_constant))
+    view = View(program.unpack(mean), names)
+    baseline, acting = (
+        tuple(t for node in nodes for t in node.expression(view, family.scale))
+        for nodes in ([n for n in program.addends if not n.reads_action], program.effect.addends)
+    )
+    acting = simplified(acting, names)
+    baseline += (Term(family.center), *(term for term in acting if term.is_constant))
     return baseline, tuple(term for term in acting if not term.is_constant)
 
 

@@ -16,11 +16,9 @@ class Branch(NamedTuple):
 
 
 def _branch(label: str, children: list[Branch]) -> Branch:
-    if len(children) > MOST_CHILDREN:
-        children = [
-            *children[: MOST_CHILDREN - 1],
-            Branch(f"and {len(children) - MOST_CHILDREN + 1} more"),
-        ]
+    if len(children) > MOST_CHILDREN:  # the last ones are those that read the treatment
+        half, left_out = MOST_CHILDREN // 2, len(children) - MOST_CHILDREN + 1
+        children = [*children[:half], Branch(f"{left_out} more parts"), *children[1 - half :]]
     return Branch(label, tuple(children))
 
 

@@ -9,7 +9,7 @@ from causal_ppl.diagnostics.contrasts import Unavailable
 from causal_ppl.inference.assignment.overlap import POOR_OVERLAP
 from causal_ppl.inference.policy.curves import Curves
 from causal_ppl.reporting import charts, findings
-from causal_ppl.reporting.pages import Picture, Report, Section
+from causal_ppl.reporting.pages import MOST_TABLE_ROWS, Picture, Report, Section
 from causal_ppl.reporting.policy_findings import Outcome
 
 _ESTIMATE = ["estimate", "sd", "lower", "upper"]
@@ -132,10 +132,17 @@ def forest(table: pd.DataFrame, title: str, x: object) -> Picture:
     return Picture.of(charts.forest, table, title, x, size=(4.8, 1.3 + 0.3 * len(table)))
 
 
+def group_forest(table: pd.DataFrame, title: str, x: object) -> Picture:
+    shown = table.iloc[:MOST_TABLE_ROWS]
+    keys = shown.index.to_frame(allow_duplicates=True).itertuples(index=False)
+    return forest(shown.set_axis([", ".join(map(findings.label, key)) for key in keys]), title, x)
+
+
 def policy_report(
     outcome: Outcome,
     curves: Curves | None,
     doses: tuple[pd.DataFrame, pd.DataFrame] | None,
+    groups: pd.DataFrame | None,
     limits: Sequence[str],
     checks: Checks,
 ) -> Report:
@@ -168,6 +175,12 @@ def policy_report(
         )
         groups, mix = outcome.outline
         sections.insert(0, Section("Who gets what", text, (), groups, {"The mix of actions": mix}))
+    if groups is not None:
+        own = groups.xs(("learned", "objective"), level=("policy", "quantity"))
+        title = f"Value by {findings.listed(own.index.names, ' and ')}"
+        text = "The one plan's objective, per subject of each group."
+        picture = group_forest(own, title, "objective")
+        sections.append(Section(title, text, [picture], own[[*_ESTIMATE, "rows"]]))
     if curves is not None:
         drawn = [charts.atetp, *[charts.cost_curve] * (curves.cost is not None)]
         text = f"What is gained as more subjects are treated, in the order of {whose}."

@@ -3,10 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from fixtures.engine import likelihood_of, make_log
 from pandas.testing import assert_frame_equal
 
 import causal_ppl as cp
 from causal_ppl.inference.estimation import cross_fitting
+from causal_ppl.inference.search.outliers import without_wild_residuals
 
 pytestmark = pytest.mark.filterwarnings("ignore::causal_ppl.CausalWarning")
 
@@ -178,3 +181,13 @@ def test_a_step_that_only_controls_show_is_not_taken_for_an_effect():
     table = pd.DataFrame({"a": a, "b": b, "t": t, "y": y})
     effect = cp.NESTER(treatment="t", outcome="y", covariates=["a", "b"]).fit(table).effect(table)
     assert abs(effect.estimate[a > 0.6].mean() - effect.estimate[a < 0.3].mean()) < 0.4
+
+
+def test_rules_are_chosen_without_the_pull_of_wild_rows():
+    likelihood = likelihood_of(make_log(lambda x, t, rng: rng.normal(size=len(x)), n=200))
+    value, noise = torch.zeros_like(likelihood.y), likelihood.first_noise()
+    assert without_wild_residuals(likelihood, value, noise) is likelihood
+    value[0] = -100.0
+    clipped = without_wild_residuals(likelihood, value, noise).y
+    assert (clipped - value)[0] == pytest.approx(6 * likelihood.scale(noise)[0])
+    assert clipped[1:].equal(likelihood.y[1:])

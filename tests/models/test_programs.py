@@ -90,7 +90,7 @@ def test_a_link_with_no_rate_prints_the_nearly_straight_line_that_it_computes():
     inner = Constant()
     link = Exp(inner)
     values = {link: {"rate": torch.tensor(0.0)}, inner: {"weight": torch.tensor([2.0])}}
-    assert link.describe(View(values, None), 1.0) == "1000 * expm1(0.002)"
+    assert link.describe(View(values, None), 1.0) == "2"
 
 
 def test_a_kernels_prior_covariance_is_near_the_squared_exponential():

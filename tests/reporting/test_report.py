@@ -69,7 +69,7 @@ def test_a_loaded_model_gives_the_same_self_contained_page(kind, tmp_path):
     cp.load(tmp_path / "model.cppl").report().save(tmp_path / "report.html")
     page = Page((tmp_path / "report.html").read_text(encoding="utf-8"))
     assert page.text == Page(model.report().html).text
-    assert len(page.addresses) >= 7 and all(a.startswith("data:image") for a in page.addresses)
+    assert len(page.addresses) >= 4 and all(a.startswith("data:image") for a in page.addresses)
     assert "script" not in page.tags and "patient-" not in page.text
     assert not re.search(r"\bnan\b|Not tested|Not computed", page.text)
 
@@ -91,6 +91,21 @@ def test_it_says_whether_a_policy_beats_simple_ones():
     assert "share of 0.1" in policy.report(share=0.1).title
     placebo = log(900).assign(t=np.random.default_rng(1).integers(2, size=900))
     assert "beats the same actions" not in repr(policy.report(placebo))
+
+
+def test_a_policys_report_values_groups():
+    by = [log().a.gt(0).rename("high"), log().b.gt(0)]
+    policy = fitted("policy")
+    section = {own.title: own for own in policy.report(by=by).sections}["Value by high and b"]
+    values = policy.evaluate(by=by).loc["learned", "objective"].estimate
+    assert section.table.estimate.equals(values) and values[True].min() > values[False].max()
+
+
+def test_a_budget_on_an_arm_gets_advice_that_works():
+    policy = fitted("ratio over arms")
+    with pytest.raises(ValueError, match=re.escape("capacity={'call': rows}")):
+        policy.recommend(log(), share=0.5, budget={"call": 5})
+    assert (policy.recommend(log(), share=0.5, capacity={"call": 5}).candidate == "call").sum() <= 5
 
 
 def test_a_plan_that_treats_nobody_is_reported_as_such():

@@ -135,7 +135,7 @@ class Surrogate:
 
     def _is_allowed(self, part: Product) -> bool:
         slopes = sum(place < len(own.slopes) for own, place in (self.shapes[k] for k in part))
-        is_common = np.count_nonzero(self._values(part)) >= MIN_GROUP
+        is_common = int(np.count_nonzero(self._values(part))) >= MIN_GROUP
         return slopes <= MOST_SLOPES and is_common and self.is_readable(self._shapes(part))
 
 
