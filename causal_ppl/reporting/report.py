@@ -134,7 +134,7 @@ def forest(table: pd.DataFrame, title: str, x: object) -> Picture:
 
 def group_forest(table: pd.DataFrame, title: str, x: object) -> Picture:
     shown = table.iloc[:MOST_TABLE_ROWS]
-    keys = shown.index.to_frame(allow_duplicates=True).itertuples(index=False)
+    keys = shown.index if shown.index.nlevels > 1 else ((key,) for key in shown.index)
     return forest(shown.set_axis([", ".join(map(findings.label, key)) for key in keys]), title, x)
 
 
@@ -173,8 +173,8 @@ def policy_report(
             "Groups that the final policy treats alike: each one's share of subjects, the share of "
             "it that is treated, and its commonest candidate and median dose where there are any."
         )
-        groups, mix = outcome.outline
-        sections.insert(0, Section("Who gets what", text, (), groups, {"The mix of actions": mix}))
+        alike, mix = outcome.outline
+        sections.insert(0, Section("Who gets what", text, (), alike, {"The mix of actions": mix}))
     if groups is not None:
         own = groups.xs(("learned", "objective"), level=("policy", "quantity"))
         title = f"Value by {findings.listed(own.index.names, ' and ')}"

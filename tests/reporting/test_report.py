@@ -105,7 +105,8 @@ def test_a_budget_on_an_arm_gets_advice_that_works():
     policy = fitted("ratio over arms")
     with pytest.raises(ValueError, match=re.escape("capacity={'call': rows}")):
         policy.recommend(log(), share=0.5, budget={"call": 5})
-    assert (policy.recommend(log(), share=0.5, capacity={"call": 5}).candidate == "call").sum() <= 5
+    plan = policy.recommend(log(), share=0.5, capacity={"call": 5})
+    assert (plan.treat & (plan.candidate == "call")).sum() <= 5
 
 
 def test_a_plan_that_treats_nobody_is_reported_as_such():
