@@ -90,7 +90,8 @@ class LevelBins:
         spellings, sizes = defaultdict[str, list](list), Counter[str]()
         for value, size in zip([None, *values], np.bincount(codes + 1).tolist(), strict=False):
             key = "" if value is None else columns.level_key(value)
-            spellings[key] += [value] * bool(key)
+            is_plain = isinstance(value, str | Real | Decimal)
+            spellings[key] += [value if is_plain else str(value)] * bool(key)
             sizes[key] += size
         common = sorted(
             (key for key in sizes if sizes[key] >= MIN_GROUP), key=lambda k: (-sizes[k], k)

@@ -36,12 +36,10 @@ def _group(terms: list[Term], tests: Rule, names: Names, unit: float) -> list[Pa
     adjusting = [term for term in slopes if term.rule[-1].column >= len(names.covariates)]
     slopes = [term for term in slopes if term not in adjusting]
     least = SLIGHT * max((_size(t, tests, names) for t in terms if t not in adjusting), default=0)
-    slight = [t for k, t in enumerate(slopes) if k >= MOST_SLOPES or _size(t, tests, names) < least]
-    slight *= len(slight) > 1
-    constant = sum(term.weight for term in level)
-    constant += sum(
-        t.weight * names[t.rule[-1].column].center for t in slight if t.rule[-1].is_test
-    )
+    small = [t for k, t in enumerate(slopes) if k >= MOST_SLOPES or _size(t, tests, names) < least]
+    slight = dict.fromkeys(small if small[1:] else ())
+    means = (t.weight * names[t.rule[-1].column].center for t in slight if t.rule[-1].is_test)
+    constant = sum(term.weight for term in level) + sum(means)
     shown = [Term(constant, tests)] * bool(constant) + [
         term for term in terms if term not in slight and term not in adjusting
     ]

@@ -58,8 +58,10 @@ def average_effects(
     table: pd.DataFrame, outcome: Hashable, control: Any, prob: float
 ) -> Iterator[str]:
     """For each arm. Among many doses or arms, for the clearest contrasts."""
-    if len(table) > MOST_LISTED:
-        count, size = len(table), (table.estimate / table.sd).abs().fillna(0)
+    count = len(table)
+    chosen = f", picked as one of the clearest of {count}" * (count > MOST_LISTED)
+    if chosen:
+        size = (table.estimate / table.sd).abs().fillna(0)
         table = table[((table.lower > 0) | (table.upper < 0)) & (size.rank(ascending=False) < 3)]
         if table.empty:
             yield (
@@ -68,7 +70,7 @@ def average_effects(
             )
     for row in table.itertuples():
         change = f"Setting {table.index.name} to {label(row.Index)} instead of {label(control)}"
-        size, interval = figure(row.estimate), interval_of(row, prob)
+        size, interval = figure(row.estimate), interval_of(row, prob) + chosen
         yield {
             1: f"{change} raises {outcome} by {size} on average ({interval}).",
             -1: f"{change} lowers {outcome}: the average effect is {size} ({interval}).",

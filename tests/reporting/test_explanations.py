@@ -123,6 +123,15 @@ def test_long_names_are_shortened_and_several_arms_need_one_named():
         model.explain(0, treatment="mail")
 
 
+def test_bands_read_as_ranges_and_are_saved(tmp_path):
+    data = table().assign(band=lambda rows: pd.cut(rows.age, [0, 49, 99]))
+    program = Add(Constant(), Multiply(Treated(), Affine(columns=["band"], bias=True)))
+    fit(data, ["band"], program=program).save(tmp_path / "model.cppl")
+    found = cp.load(tmp_path / "model.cppl").explain()
+    assert found.table.index[1] == "if band is '(49, 99]'"
+    assert found.predict(data).groupby(data.band).nunique().tolist() == [1, 1]
+
+
 def test_the_plot_draws_the_means_of_effect(model):
     ax = cp.plot.effects(model, Figure().subplots(), by="region")
     drawn = next(line for line in ax.lines if line.get_label() == "predicted").get_ydata()
