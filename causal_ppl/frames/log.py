@@ -21,6 +21,10 @@ class Inputs(NamedTuple):
     x: Tensor  # (..., covariates), then any propensity columns, then any codes of levels
     action: Tensor  # (..., treated + dose + flags and features of the option)
 
+    def of_actions(self, compute: Callable[[Tensor], Tensor]) -> Tensor:
+        """A function of each action alone, which keeps the leading dimensions."""
+        return compute(self.action)
+
     def columns(self, columns: tuple[int, ...]) -> Tensor:
         """The given columns, side by side; covariates come first."""
         own, acted = [c for c in columns if c >= 0], [-1 - c for c in columns if c < 0]
@@ -45,6 +49,23 @@ class Inputs(NamedTuple):
             if taken
         ]
         return sums[0] if len(sums) == 1 else sums[0] + sums[1]
+
+
+class Shortlists(Inputs):
+    """Inputs in which each subject has some of the same actions: `action` is `distinct[place]`."""
+
+    distinct: Tensor
+    place: Tensor
+
+    @classmethod
+    def of(cls, x: Tensor, distinct: Tensor, place: Tensor) -> Shortlists:
+        inputs = cls(x, distinct[place])
+        inputs.distinct, inputs.place = distinct, place
+        return inputs
+
+    def of_actions(self, compute: Callable[[Tensor], Tensor]) -> Tensor:
+        found = compute(self.distinct)
+        return found.index_select(0, self.place.flatten()).unflatten(0, self.place.shape)
 
 
 def contracted(weight: Tensor, table: Tensor) -> Tensor:

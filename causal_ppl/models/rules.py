@@ -79,7 +79,7 @@ class Rules(Linear):
         if inputs.x.shape[:-1] == inputs.action.shape[:-1] or not self.reads_action:
             return super().compute(params, inputs)
         # Subjects crossed with actions: one matrix product instead of a table per rule.
-        acted = self.on_action(inputs.action).movedim(0, -1) * params["weight"]
+        acted = inputs.of_actions(lambda own: self.on_action(own).movedim(0, -1) * params["weight"])
         return torch.einsum("k...,...k->...", self.on_subject(inputs.x), acted)
 
     @property

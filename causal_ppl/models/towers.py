@@ -1,5 +1,7 @@
 """The two-tower network: subjects on one side, candidates and doses on the other."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
@@ -50,17 +52,20 @@ class TwoTowers(Primitive):
         }
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
-        x, action = inputs.x[..., : self.settings["subject"]], inputs.action
+        x = inputs.x[..., : self.settings["subject"]]
         own = dense(
             silu(dense(silu(dense(x, params["input"])), params["hidden"])), params["output"]
         )
-        steps = torch.tanh(2 * (action[..., 1:2] - action.new_tensor(DOSE_KNOTS))) / 2
-        described = torch.cat([action, steps], -1)
-        hidden = torch.cat([described, silu(dense(described, params["action"]))], -1)
-        other = dense(hidden, params["action_output"]) * action[..., :1]
+        other = inputs.of_actions(partial(self._action_tower, params))
         halves = (side.split([RANK, GATE_RANK], -1) for side in (own[..., 1:], other))
         size, gate = (torch.einsum("...r,...r->...", *pair) for pair in zip(*halves, strict=True))
         return own[..., 0] + 2 * size * gate.sigmoid()
+
+    def _action_tower(self, params: Params, action: Tensor) -> Tensor:
+        steps = torch.tanh(2 * (action[..., 1:2] - action.new_tensor(DOSE_KNOTS))) / 2
+        described = torch.cat([action, steps], -1)
+        hidden = torch.cat([described, silu(dense(described, params["action"]))], -1)
+        return dense(hidden, params["action_output"]) * action[..., :1]
 
     @property
     def reads_action(self) -> bool:

@@ -12,6 +12,7 @@ from pyro.infer import Predictive
 from scipy import stats
 
 from causal_ppl.frames.features import TREATED
+from causal_ppl.frames.log import Shortlists
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Start, fit_program
 from causal_ppl.models import (
@@ -35,6 +36,7 @@ from causal_ppl.models import (
     Subtract,
     Transform,
     Treated,
+    TwoTowers,
 )
 from causal_ppl.models.factors import ABOVE, FALL, IF_TREATED, LINE, Factor
 from causal_ppl.models.families import Noise
@@ -126,6 +128,15 @@ def test_crossing_subjects_with_actions_equals_listing_the_pairs():
     crossed = program.compute(values, Inputs(log.x.double()[:, None], log.options[None]))
     listed = [program.compute(values, log.given(option).inputs()) for option in (0, 1)]
     torch.testing.assert_close(crossed, torch.stack(listed, 1))
+
+
+def test_shortlists_of_shared_actions_give_what_their_own_tables_do():
+    log, place = make_log(linear, n=20), torch.randint(2, (20, 3), generator=torch.Generator())
+    program = every_primitive().plus(TwoTowers(subject=3, action=2, units=4))
+    values = program.unpack(random_point(program))
+    shared = Shortlists.of(log.x.double()[:, None], log.options, place)
+    found, expected = (program.compute(values, own) for own in (shared, Inputs(*shared)))
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

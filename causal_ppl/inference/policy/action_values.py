@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from causal_ppl.frames.log import Inputs, Log, action_columns
+from causal_ppl.frames.log import Inputs, Log, Shortlists, action_columns
 from causal_ppl.inference.assignment.propensities import NEVER
 from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.runtime import chunks
@@ -150,8 +150,12 @@ class ActionValueModel:
 
     def _means(self, x: Tensor, options: Tensor, option: Tensor, doses: Tensor) -> Tensor:
         """Shape (outcomes, rows, options, doses), less each outcome's centre to keep its digits."""
-        action = action_columns(options.to(x), option[..., None], doses.to(x))
-        inputs = Inputs(x[:, None, None], action)
+        x, options, doses = x[:, None, None], options.to(x), doses.to(x)
+        if doses.dim() == 1 and len(option) > 1 and option.numel() > len(options):
+            every = torch.arange(len(options), device=x.device)[:, None]
+            inputs: Inputs = Shortlists.of(x, action_columns(options, every, doses), option)
+        else:
+            inputs = Inputs(x, action_columns(options, option[..., None], doses))
         return torch.stack([mixture.mean(inputs, centred=True) for mixture in self.models.outcomes])
 
     def _baseline(self, subjects: Log, x: Tensor) -> Tensor:
