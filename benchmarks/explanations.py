@@ -1,4 +1,6 @@
-"""`explain`, and how far the seed moves answers: `python -m benchmarks.explanations real acic`."""
+"""`explain`, and how far the seed moves answers: `python -m benchmarks.explanations pension`."""
+
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -15,17 +17,16 @@ def _described(model: cp.NESTER) -> dict:
     return {"fidelity": found.fidelity, "parts": len(parts), "first": [*parts, ""][1]}
 
 
-def real(seeds: int) -> None:
+def real(name: str, seeds: int) -> None:
     """The same table at several seeds."""
-    nhefs = cp.datasets.load_nhefs()
-    tables = {name: real_tables.read(name) for name in ("pension", "welfare")}
-    for name, (data, roles) in {"nhefs": (nhefs.data, nhefs.roles), **tables}.items():
-        rows = []
-        for seed in range(seeds):
-            model = cp.NESTER(**roles, random_state=seed, progress=False).fit(data)
-            rows.append(dict(model.average_effect().iloc[0][:2]) | _described(model))
-        show(name, table := pd.DataFrame(rows))
-        print(f"sd between seeds, in standard errors: {table.estimate.std() / table.sd.mean():.2f}")
+    study = cp.datasets.load_nhefs()
+    data, roles = (study.data, study.roles) if name == "nhefs" else real_tables.read(name)
+    rows = []
+    for seed in range(seeds):
+        model = cp.NESTER(**roles, random_state=seed, progress=False).fit(data)
+        rows.append(dict(model.average_effect().iloc[0][:2]) | _described(model))
+    show(name, table := pd.DataFrame(rows))
+    print(f"sd between seeds, in standard errors: {table.estimate.std() / table.sd.mean():.2f}")
 
 
 def acic(_: int) -> None:
@@ -38,14 +39,14 @@ def acic(_: int) -> None:
     print(f"median fidelity: {table.fidelity.median():.3f}")
 
 
-def simulated(seeds: int) -> None:
-    for name, count in (("segments", 3), ("constant", 2 * seeds)):
-        studies = tasks.simulators((name,), tuple(range(1000, 1000 + count)))
-        show(name, pd.DataFrame(_described(nester(task)) for task in studies))
+def simulated(name: str, seeds: int) -> None:
+    studies = tasks.simulators((name,), tuple(range(1000, 1000 + seeds)))
+    show(name, pd.DataFrame(_described(nester(task)) for task in studies))
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (real, acic, simulated)}
+    tables = {name: partial(real, name) for name in ("pension", "welfare", "nhefs")}
+    tables |= {name: partial(simulated, name) for name in ("segments", "constant")} | {"acic": acic}
     asked = arguments(__doc__, tables, seeds=10)
     for table in asked.tables:
         tables[table](asked.seeds)

@@ -25,7 +25,7 @@ from causal_ppl.reporting.findings import MOST_LISTED, label
 PARTS, MOST_PARTS = 8, 30
 FITTED_ROWS = 20_000
 EXTREME_ROWS, OTHER_ROWS = 1_000, 5_000  # for the search
-CLEAR = 2.0  # standard deviations from zero, for the parts together
+CLEAR, STABLE = 2.0, 0.9  # standard deviations from zero; the weight of the programs that agree
 
 type Parts = tuple[tuple[Shape, ...], ...]
 
@@ -119,7 +119,7 @@ def _summary(
         parts, table = parts[:1], table[:, :1]
     hat = hat_matrix(table, weight)
     left = weight @ (effect - table @ (hat @ effect)) ** 2
-    fidelity = 1.0 if is_flat else float(1 - left / variance) * (len(parts) > 1)
+    fidelity = float(1 - left / variance if parts[1:] else is_flat)
     sd, stability = uncertainty(mixture, sides, hat)
     return Summary(parts, hat @ effect, sd, stability, fidelity, float(variance**0.5))
 
@@ -135,8 +135,13 @@ def _searched(distance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _is_clear(
     mixture: Mixture, sides: list[Log], table: np.ndarray, effect: np.ndarray, weight: np.ndarray
 ) -> bool:
-    """Whether the effect's slope on the whole formula, or on its leading part, is clear of zero."""
+    """Whether the effect's slope on the whole formula, or on its leading part, is clear of zero.
+
+    Refits that all find it, but differ on its size, are evidence enough.
+    """
     whole = table @ (hat_matrix(table, weight) @ effect)
     lines = (np.column_stack([table[:, 0], own]) for own in (whole, table[:, 1]))
     hat = np.stack([hat_matrix(line, weight)[1] for line in lines])
-    return bool((np.abs(hat @ effect) > CLEAR * uncertainty(mixture, sides, hat)[0]).any())
+    sd, stability = uncertainty(mixture, sides, hat)
+    is_stable = bool(mixture.refits) and stability.max() >= STABLE
+    return bool(is_stable or (np.abs(hat @ effect) > CLEAR * sd).any())
