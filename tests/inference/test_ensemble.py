@@ -150,12 +150,12 @@ def test_wide_networks_are_taken_only_where_the_rows_call_for_them(two_refits, t
     table = experiment(outcome, n=9000, d=5)
     model = fit(table)
     effect = model.effect(table)
-    assert "network(" in str(model.program_)
+    assert "network_1(" in str(model.program_)
     assert np.sqrt(np.mean((effect.estimate - kinked(table)) ** 2)) < 0.06
     model.save(tmp_path / "model")
     assert_frame_equal(cp.load(tmp_path / "model").effect(table), effect)
     plain = experiment(lambda d, rng: d.x0 + d.t + rng.normal(size=len(d)), n=9000, d=5)
-    assert "network(" not in str(fit(plain).program_)
+    assert "network" not in str(fit(plain).program_)
 
 
 def test_a_bounded_outcome_gets_a_saturating_link(tmp_path):
