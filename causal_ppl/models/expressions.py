@@ -1,5 +1,7 @@
 """What a program prints as. One line, a part to a line, and the drawn tree all come from this."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,6 +13,11 @@ def number(value: float | Tensor) -> str:
 
 def bracketed(text: str) -> str:
     return f"({text})" if " " in text else text
+
+
+def with_powers(factors: Iterable[str]) -> list[str]:
+    """Each factor once, with its power if it repeats."""
+    return [text + f"**{power}" * (power > 1) for text, power in Counter(factors).items()]
 
 
 class Part(NamedTuple):

@@ -1,11 +1,10 @@
 """What a rule is made of: thresholds, hinges and lines on single columns."""
 
-from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from causal_ppl.frames.features import DOSE, TREATED, Names
-from causal_ppl.models.expressions import bracketed
+from causal_ppl.models.expressions import bracketed, with_powers
 
 LINE, RISE, FALL, ABOVE, BELOW = range(5)
 MIRROR = {LINE: LINE, RISE: FALL, FALL: RISE, ABOVE: BELOW, BELOW: ABOVE}
@@ -65,8 +64,7 @@ def rule_pieces(rule: Rule, names: Names) -> tuple[str, list[str]]:
         f.column < DOSE and f.kind == ABOVE and names[f.column].center == 0 for f in rule
     )
     tests = [f.text(names) for f in ordered if f.is_test and not (f == IF_TREATED and names_option)]
-    powers = Counter(factor.text(names) for factor in ordered if not factor.is_test)
-    slopes = [text + f"**{power}" * (power > 1) for text, power in powers.items()]
+    slopes = with_powers(factor.text(names) for factor in ordered if not factor.is_test)
     return f"if {' and '.join(tests)}" * bool(tests), slopes
 
 

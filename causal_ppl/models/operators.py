@@ -69,12 +69,6 @@ class IfThenElse(Primitive):
     def __init__(self, *operands: Primitive, beta: float | None = 4.0) -> None:
         super().__init__(*operands, beta=None if isinstance(operands[0], Treated) else beta)
 
-    @property
-    def is_sigmoid(self) -> bool:
-        """Whether it is a smooth gate with nothing on its other side."""
-        otherwise = self.operands[2]
-        return bool(self.settings["beta"]) and isinstance(otherwise, Add) and not otherwise.operands
-
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         condition, then, otherwise = operands
         beta = self.settings["beta"]

@@ -9,7 +9,7 @@ import pandas as pd
 
 from causal_ppl.diagnostics.assignment import BINS, MAX_IMBALANCE
 from causal_ppl.inference.policy.curves import Curves
-from causal_ppl.reporting.findings import label
+from causal_ppl.reporting.findings import group_labels, label
 from causal_ppl.reporting.program_tree import Branch
 from causal_ppl.reporting.recommendations import Embeddings
 
@@ -110,12 +110,11 @@ def forest(ax: "Axes", table: pd.DataFrame, title: str, x: object) -> "Axes":
 def effects(ax: "Axes", table: pd.DataFrame, at: np.ndarray | None, y: str) -> "Axes":
     """Effects by group: as bands if the groups lie `at` values of a number, or else as bars."""
     for place, (colour, name, rows) in enumerate(_each(table)):
-        if rows.index.nlevels > 1:
-            rows = rows.set_axis([", ".join(map(label, key)) for key in rows.index])
         x = np.arange(len(rows)) + 0.1 * place if at is None else at
         if at is None:
             _bars(ax, x, rows, colour, name)
-            ax.set_xticks(range(len(rows)), _short(rows.index), rotation=45 * (len(rows) > 6))
+            names = _short(group_labels(rows.index))
+            ax.set_xticks(range(len(rows)), names, rotation=45 * (len(rows) > 6))
             ax.margins(x=0.2)
         else:
             _band(ax, x, rows, colour, name)

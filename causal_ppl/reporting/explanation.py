@@ -1,6 +1,5 @@
 """The ensemble's effect as a short formula on the raw columns: in words, numbers and SQL."""
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from causal_ppl.frames.shapes import Shape, Slope, Step
 from causal_ppl.frames.table import as_frame, require_columns
 from causal_ppl.inference.ensemble.projection import Summary
 from causal_ppl.inference.estimation.estimates import Estimates
-from causal_ppl.models.expressions import bracketed, number
+from causal_ppl.models.expressions import bracketed, number, with_powers
 from causal_ppl.reporting import conditions, sql
 from causal_ppl.reporting.findings import figure, percent
 from causal_ppl.reporting.formulas import Text
@@ -110,8 +109,7 @@ def part_text(part: Sequence[Shape], weight: float | None = None) -> str:
     """`if age >= 55 and smoker: 2.1 * max(bmi - 30, 0)`; without a weight, the shape alone."""
     steps = [shape for shape in part if isinstance(shape, Step)]
     tests = f"if {conditions.text(*_condition(steps))}" * bool(steps)
-    powers = Counter(_slope_text(shape) for shape in part if isinstance(shape, Slope))
-    factors = [text + f"**{power}" * (power > 1) for text, power in powers.items()]
+    factors = with_powers(_slope_text(shape) for shape in part if isinstance(shape, Slope))
     body = " * ".join(factors if weight is None else [number(weight), *factors])
     return ": ".join(filter(None, [tests, body]))
 

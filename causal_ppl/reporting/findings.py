@@ -36,6 +36,11 @@ def label(value: Any) -> str:
     return f"{float(f'{value:.4g}'):.12g}" if isinstance(value, float) else str(value)
 
 
+def group_labels(index: pd.Index) -> list[str]:
+    """One for each row, with the labels of several columns joined."""
+    return [", ".join(map(label, key)) if index.nlevels > 1 else label(key) for key in index]
+
+
 def listed(values: Iterable[Any], between: str = ", ") -> str:
     names = [*dict.fromkeys(map(label, values))]
     more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""

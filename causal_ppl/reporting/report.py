@@ -134,8 +134,7 @@ def forest(table: pd.DataFrame, title: str, x: object) -> Picture:
 
 def group_forest(table: pd.DataFrame, title: str, x: object) -> Picture:
     shown = table.iloc[:MOST_TABLE_ROWS]
-    keys = shown.index if shown.index.nlevels > 1 else ((key,) for key in shown.index)
-    return forest(shown.set_axis([", ".join(map(findings.label, key)) for key in keys]), title, x)
+    return forest(shown.set_axis(findings.group_labels(shown.index)), title, x)
 
 
 def policy_report(

@@ -79,8 +79,10 @@ def surcharges(
 
 def without_wild_residuals(likelihood: Likelihood, value: Tensor, noise: Noise) -> Likelihood:
     """For choosing rules. Two that each seem harmless could otherwise single out a wild row."""
+    if not likelihood.family.is_quadratic:
+        return likelihood
     residual, limit = likelihood.y - value, WILD * likelihood.scale(noise)
-    if not likelihood.family.is_quadratic or (residual.abs() <= limit).all():
+    if (residual.abs() <= limit).all():
         return likelihood
     return replace(likelihood, y=value + residual.clamp(-limit, limit))
 
