@@ -22,6 +22,7 @@ _INFERRED: dict[str, Kind] = {
     **dict.fromkeys(("date", "datetime", "datetime64", "period"), "date"),
     **dict.fromkeys(("timedelta", "timedelta64"), "duration"),
 }
+LARGEST = 1e300  # sums of larger numbers overflow; exports write them for infinity
 _TRUTH = {"true": "1", "false": "0"}
 
 
@@ -82,7 +83,7 @@ def read_numbers(column: pd.Series, kind: Kind = "number") -> np.ndarray:
     if pd.api.types.is_complex_dtype(column):
         raise TypeError(f"Column {column.name!r} holds complex numbers. Use their real part.")
     numbers = column.to_numpy(dtype=np.float64, na_value=np.nan)
-    refuse_infinite(column.name, np.isinf(numbers))
+    refuse_infinite(column.name, np.abs(numbers) > LARGEST)
     return numbers
 
 
@@ -108,8 +109,8 @@ def read_complete(column: pd.Series, role: str) -> np.ndarray:
 def refuse_infinite(name: Any, infinite: np.ndarray) -> None:
     if count := int(infinite.sum()):
         raise ValueError(
-            f"Column {name!r} is infinite in {count:,} rows. Correct those values, or drop the "
-            "rows."
+            f"Column {name!r} is infinite in {count:,} rows (or beyond {LARGEST:g}). Correct "
+            "those values, or drop the rows."
         )
 
 

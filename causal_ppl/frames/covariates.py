@@ -193,7 +193,7 @@ def _learn_numbers(column: pd.Series, kind: columns.Kind, group: int) -> NumberE
         note(f"Column {name!r} has {cut:,} values far from the rest, which were pulled in.")
     fill = float(usual if is_flag else blurred(seen, len(seen) // 2, group))
     filled = np.append(seen, np.full(missing.sum(), fill)).clip(low, high)
-    center = float(filled.mean())
+    center = float(filled.mean().clip(low, high))  # rounding can leave the range
     if is_flag:
         features = [Feature(str(name), name, center, 1.0, "flag", f"not {quoted(name)}")]
     else:

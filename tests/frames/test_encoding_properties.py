@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from fixtures.tables import assert_same_log, learn, make_log
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from causal_ppl.frames import columns
@@ -107,6 +107,8 @@ def test_a_whole_number_is_one_level_however_it_is_held(number, other):
 
 @settings(quick, max_examples=300)
 @given(st.lists(CELLS, min_size=1, max_size=3), st.lists(CELLS, min_size=1, max_size=3))
+@example([False, True, 2.996155224770527e307], [None])
+@example([None, 1.929868153955269e76], [None])
 def test_any_cells_are_encoded_or_refused_by_name(cells, later):
     try:
         result = encoded(cells * 6, pd.Series(later, dtype=object), object)
