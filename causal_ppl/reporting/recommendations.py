@@ -126,7 +126,7 @@ def spend(decision: DecisionRule, plan: pd.DataFrame) -> Estimates:
             rows[name] = total, total * ratio, np.inf if total < 0 < sd else abs(total) * sd
     predicted, estimate, spread = np.reshape([*rows.values()], (-1, 3)).T
     index = pd.Index([*rows], name="quantity", tupleize_cols=False)
-    return Estimates(index, estimate, spread, extra={"predicted": predicted})
+    return Estimates(index, estimate, spread, positive=True, extra={"predicted": predicted})
 
 
 def dose_response(

@@ -11,7 +11,9 @@ import numpy as np
 import torch
 
 from causal_ppl.frames.log import Log
+from causal_ppl.inference.ensemble.mixture import Moments
 from causal_ppl.inference.estimation.nuisance import Nuisance
+from causal_ppl.inference.policy.action_values import ActionValueModel
 from causal_ppl.inference.policy.allocation.allocator import Allocator
 from causal_ppl.inference.policy.allocation.limits import Limits
 from causal_ppl.inference.policy.evaluation import Evaluator
@@ -73,19 +75,37 @@ def _ratio(
     plan: Plan, predicted: float, evaluator: Evaluator, subjects: Log, outcome: int
 ) -> tuple[float, float]:
     """The posterior mean and sd of a plan's true spend over its predicted spend."""
-    value_model = evaluator.decision.value_model
-    few = subjects.given(plan.option, plan.dose)[plan.treat][:SURVEYED_ROWS]
-    few = value_model.models.logging.with_features(few)
-    baseline = None if value_model.baseline is None else few.given(*value_model.baseline)
-    error = value_model.models.outcomes[outcome].moments(few, baseline)[1].sqrt().mean()
-    share = mean_of(plan.treat.double(), subjects.weight)
-    prior = MISFIT**2 + (float(error * share) / predicted) ** 2
-    effect = evaluator.value(StochasticPlan.of(plan)).effects[outcome]
     level = float(mean_of(plan.level[:, outcome], subjects.weight))
-    excess, variance = (effect.value + level) / predicted - 1, (effect.sd / predicted) ** 2
+    mean, prior = _prior(plan, predicted, evaluator.decision.value_model, subjects, outcome)
+    effect = evaluator.value(StochasticPlan.of(plan)).effects[outcome]
+    excess, variance = (effect.value + level) / predicted - mean, (effect.sd / predicted) ** 2
     if not np.isfinite(variance):
-        return 1.0, prior**0.5
+        return mean, prior**0.5
     # Rows that clearly overspent show that the prior was too narrow.
     prior = max(prior, max(excess, 0) ** 2 - variance)
     trust = prior / (prior + variance)
-    return max(1 + trust * excess, 0.0), (trust * variance) ** 0.5
+    return max(mean + trust * excess, 0.0), (trust * variance) ** 0.5
+
+
+def _prior(
+    plan: Plan, predicted: float, value_model: ActionValueModel, subjects: Log, outcome: int
+) -> tuple[float, float]:
+    """The mean and variance of a log-normal ratio, from the model's own uncertainty.
+
+    A plan saves by choosing subjects who seem cheap. As far as the predictions differ by error
+    alone, their true costs regress to what the same actions would cost for anyone.
+    """
+    chosen = subjects.given(plan.option, plan.dose)[plan.treat][:SURVEYED_ROWS]
+
+    def moments(rows: Log) -> Moments:
+        rows = value_model.models.logging.with_features(rows)
+        baseline = None if value_model.baseline is None else rows.given(*value_model.baseline)
+        return value_model.models.outcomes[outcome].moments(rows, baseline)
+
+    per_row = predicted / float(mean_of(plan.treat.double(), subjects.weight))
+    error = math.log1p(MISFIT**2 + (float(moments(chosen)[1].sqrt().mean()) / per_row) ** 2)
+    anyone = moments(subjects[: len(chosen)].given(chosen.option, chosen.dose))[0]
+    saving = math.log(max(float(anyone.mean()) / per_row, 1.0))
+    between = math.log1p(float(anyone.var(correction=0)) / max(float(anyone.mean()), per_row) ** 2)
+    mean = math.exp(saving * error / max(between, error))
+    return mean, mean**2 * math.expm1(error)
