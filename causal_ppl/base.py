@@ -16,7 +16,7 @@ from causal_ppl import storage
 from causal_ppl.frames.checks import check_log
 from causal_ppl.frames.rows import Rows, UsableRows
 from causal_ppl.frames.schema import Roles, Schema
-from causal_ppl.frames.table import Table, snapshot
+from causal_ppl.frames.table import Table, require_choice, snapshot
 from causal_ppl.inference.assignment.contradictions import refuse_contradicted
 from causal_ppl.queries import checks
 from causal_ppl.queries.analysis import Analysis
@@ -40,6 +40,7 @@ def method[**P, T](
 class Estimator(BaseEstimator):
     """The base of `NESTER` and `CTPM`."""
 
+    missing: str
     random_state: int | None
     n_jobs: int | None
     device: str
@@ -72,6 +73,10 @@ class Estimator(BaseEstimator):
                 f"`random_state` must be None or an integer from 0, not {self.random_state!r}."
             )
         return int(np.random.default_rng(self.random_state).integers(2**62))
+
+    def _missing_at_random(self) -> bool:
+        require_choice(self.missing, ("raise", "at_random"), "missing")
+        return self.missing == "at_random"
 
     def _read_training(
         self, table: Table, roles: Roles, catalogue: Any = None

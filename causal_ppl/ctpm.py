@@ -56,6 +56,8 @@ class CTPM(Estimator):
             `"uniform"`.
         weights: A column of sampling weights.
         cluster: A column of groups whose rows are not independent; by default, `subject`.
+        missing: `"raise"`, or `"at_random"` to state that whether an outcome is missing depends on
+            the covariates and the treatment alone, and adjust for it.
         estimator: `"doubly_robust"` or `"ipw"`.
         factors: `causal_ppl.models.PolicyFactor`s of your own, added to the chain.
         restarts: How many times to train the policy's factors, where they have much of the say;
@@ -120,6 +122,7 @@ class CTPM(Estimator):
         candidate_propensity: Any = None,
         weights: Hashable | None = None,
         cluster: Hashable | None = None,
+        missing: str = "raise",
         estimator: str = "doubly_robust",
         factors: Sequence[PolicyFactor] = (),
         restarts: int = 2,
@@ -148,6 +151,7 @@ class CTPM(Estimator):
         self.candidate_propensity = candidate_propensity
         self.weights = weights
         self.cluster = cluster
+        self.missing = missing
         self.estimator = estimator
         self.factors = factors
         self.restarts = restarts
@@ -207,7 +211,8 @@ class CTPM(Estimator):
         fit = repricing.repriced(self._analysis, Goal.of(maximize, minimize))
         other = copy(self)
         other.maximize, other.minimize, other._fit = maximize, minimize, fit
-        other.outcomes = list(fit.schema.roles.outcomes)
+        roles = fit.schema.roles
+        other.outcomes = [name for name in roles.outcomes if not roles.follow_up(name)]
         return other
 
     def _check_settings(self, catalogue: Any) -> None:
@@ -278,6 +283,8 @@ class CTPM(Estimator):
             costs=tuple(cost.amount for cost in goal.costs),
             subject=self.subject,
             policy_covariates=self._acting_covariates(),
+            follow_ups=tuple(filter(None, goal.follow_ups.values())),
+            missing_at_random=self._missing_at_random(),
         )
 
     def _policy_learner(self, schema: Schema, log: Log, goal: Goal) -> PolicyLearner:

@@ -11,6 +11,8 @@ import numpy as np
 from causal_ppl.base import Estimator, method
 from causal_ppl.frames import limits
 from causal_ppl.frames.fingerprints import Fingerprint
+from causal_ppl.frames.follow_up import FollowUp
+from causal_ppl.frames.instruments import instrumented
 from causal_ppl.frames.schema import Roles, Schema
 from causal_ppl.frames.table import Table, as_frame, as_names, as_table, plain, require_choice
 from causal_ppl.frames.treatments import Treatments, is_continuous
@@ -18,16 +20,18 @@ from causal_ppl.inference.assignment.overlap import check_overlap
 from causal_ppl.inference.assignment.region import Region
 from causal_ppl.inference.ensemble.searches import Recipe
 from causal_ppl.inference.estimation.clear_effects import with_clear_effect
-from causal_ppl.inference.estimation.learner import Learner, Models
+from causal_ppl.inference.estimation.complier_effects import with_strength
+from causal_ppl.inference.estimation.complier_models import ComplierLearner, ComplierModels
+from causal_ppl.inference.estimation.learner import Learner, outcome_families
 from causal_ppl.inference.estimation.recentring import recentred
 from causal_ppl.inference.estimation.user_models import UserModels, note_shares
 from causal_ppl.inference.fitted import Fitted
 from causal_ppl.inference.fitting import nuts
-from causal_ppl.models.family_names import FAMILIES, choose_family
+from causal_ppl.models.family_names import FAMILIES
 from causal_ppl.models.grammar import FIXED_PROGRAMS, Grammar, bind
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.primitive import Primitive
-from causal_ppl.queries import effect_checks, effects, explanations
+from causal_ppl.queries import effect_checks, effects, explanations, survival
 from causal_ppl.queries.analysis import Analysis, Training
 from causal_ppl.runtime import default_modes, progress_bar, taking_notes
 
@@ -44,6 +48,15 @@ class NESTER(Estimator):
         propensity: The known P(not control), as a constant or a column, or a mapping by arm.
         weights: A column of sampling weights.
         cluster: A column of groups whose rows are not independent.
+        event: A column that is 1 where `outcome` is the time of an event, and 0 where it is
+            censored.
+        horizon: With `event`, the time up to which effects are measured.
+        measure: With `event`: `"rmst"`, the restricted mean time up to the horizon, or
+            `"survival"`, the chance of no event by then.
+        missing: `"raise"`, or `"at_random"` to state that whether an outcome is missing depends on
+            the covariates and the treatment alone, and adjust for it.
+        instrument: A column of two values that moves a two-arm treatment, and changes the outcome
+            in no other way. Effects are then those on compliers, and `propensity` is its own.
         family: `"auto"`, `"normal"`, `"student"`, `"bernoulli"`, `"count"` or `"amount"`.
         treatment_type: `"auto"`, `"discrete"` or `"continuous"`.
         grammar: `"default"`, `"paper"`, or a `causal_ppl.models.Grammar`.
@@ -84,6 +97,7 @@ class NESTER(Estimator):
     group_differences = method(effects.group_differences)
     average_outcome = method(effects.average_outcome)
     average_slope = method(effects.average_slope)
+    survival_curves = method(survival.survival_curves)
     cross_fitted = method(effects.cross_fitted)
     score = method(effects.score)
     heterogeneity = method(effect_checks.heterogeneity)
@@ -101,6 +115,11 @@ class NESTER(Estimator):
         propensity: Any = None,
         weights: Hashable | None = None,
         cluster: Hashable | None = None,
+        event: Hashable | None = None,
+        horizon: float | None = None,
+        measure: str = "rmst",
+        missing: str = "raise",
+        instrument: Hashable | None = None,
         family: str = "auto",
         treatment_type: str = "auto",
         grammar: str | Grammar = "default",
@@ -122,6 +141,11 @@ class NESTER(Estimator):
         self.propensity = propensity
         self.weights = weights
         self.cluster = cluster
+        self.event = event
+        self.horizon = horizon
+        self.measure = measure
+        self.missing = missing
+        self.instrument = instrument
         self.family = family
         self.treatment_type = treatment_type
         self.grammar = grammar
@@ -144,36 +168,39 @@ class NESTER(Estimator):
         with taking_notes() as notes, progress_bar("searching", self.progress) as bar:
             schema, rows = self._read_training(table, self._roles(table))
             Treatments.of(schema).read(None, "control")
-            outcome = rows.log.y[:, 0]
-            family = choose_family(outcome, self.family, self.outcome, rows.log.option).of(outcome)
-            users = UserModels.of(self.outcome_model, self.propensity_model, schema)
-            learner = Learner(self._recipe(schema), (family,), schema.actions.doses, users=users)
+            is_plain = schema.roles.take_up is None
+            learner = (Learner if is_plain else ComplierLearner)(
+                self._recipe(schema),
+                outcome_families(schema, rows.log, self.family, by_arm=is_plain),
+                schema.actions.doses,
+                users=UserModels.of(self.outcome_model, self.propensity_model, schema),
+            )
             rng = np.random.default_rng(seed)
             logging, featured = learner.logging(rows.log, rng)
             advice = "; for an average effect consider target='overlap' or target='treated'"
-            check_overlap(schema, logging, rows.log, advice)
-            (mixture,) = learner.outcomes(featured, logging, rng, is_main=True, bar=bar)
-            models = learner.with_users(Models(logging, (mixture,)), rows.log, seed)
-            # Refits keep the main fit's model of the noise, and find all else for themselves.
-            family = replace(mixture.family, ceiling=family.ceiling, intercepts=family.intercepts)
-            learner = replace(learner, families=(family,), whole=logging)
+            check_overlap(schema, logging, rows.log, advice * is_plain)
+            models = learner.models(featured, logging, rng, is_main=True, bar=bar)
+            models, learner = learner.with_users(models, rows.log, seed), learner.after(models)
             training: Training = Training(rows, learner, featured.propensity)
-            if self.program is None or users is not None:
+            if self.program is None or learner.users is not None or not is_plain:
                 crossed = training.refits(seed, self.n_jobs, bar)
                 models = models.stacked_like(crossed.models[0])
                 note_shares(models.users, schema)
+            if isinstance(models, ComplierModels):
+                models = with_strength(models, crossed.comparable())
+            mixture, featured = models.main, models.modelled(featured)
             if self.program is None:
-                mixture = mixture.with_refits([refit.outcomes[0] for refit in crossed.models])
-                mixture = recentred(replace(models, outcomes=(mixture,)), crossed)
+                mixture = mixture.with_refits([refit.main for refit in crossed.models])
+                mixture = recentred(models.with_main(mixture), crossed)
                 mixture = with_clear_effect(mixture, crossed, Treatments.of(schema), featured)
             if self.inference == "nuts":
-                likelihood = Likelihood.of(featured, outcome, family)
+                likelihood = Likelihood.of(featured, featured.y[:, 0], mixture.family)
                 chains = nuts.sample(mixture.best, likelihood, seed + 3, self.n_jobs, bar)
                 nuts.warn_if_unmixed(chains)
                 mixture = replace(mixture, chains=chains)
         fitted = Fitted(
             schema,
-            replace(models, outcomes=(mixture,)),
+            models.with_main(mixture),
             Region.learn(rows.log.x, mixture.best),
             Fingerprint.of(rows.hashes, rows.total_hash),
             seed,
@@ -188,6 +215,8 @@ class NESTER(Estimator):
         require_choice(self.treatment_type, ("auto", "discrete", "continuous"), "treatment_type")
         require_choice(self.inference, ("laplace", "nuts"), "inference")
         if not isinstance(self.program, Primitive | None):
+            if self.instrument is not None:
+                raise ValueError("With an instrument, `program` is the effect itself: a primitive.")
             require_choice(self.program, FIXED_PROGRAMS, "program")
         if not isinstance(self.max_depth, Integral) or self.max_depth < 1:
             raise ValueError(f"`max_depth` must be a whole number from 1, not {self.max_depth!r}.")
@@ -198,6 +227,9 @@ class NESTER(Estimator):
             )
 
     def _roles(self, table: Table) -> Roles:
+        follow_up = FollowUp.of(plain(self.outcome), self.event, self.horizon, self.measure)
+        if follow_up and self.family != "auto":
+            raise ValueError("A time to an event is modelled by its hazard. Leave `family` out.")
         roles = Roles(
             covariates=as_names(self.covariates, "covariates"),
             outcomes=(plain(self.outcome),),
@@ -206,9 +238,13 @@ class NESTER(Estimator):
             weights=self.weights,
             cluster=self.cluster,
             propensity=copy(self.propensity),
+            follow_ups=(follow_up,) if follow_up else (),
+            missing_at_random=self._missing_at_random(),
         )
         if self.treatment is None:
             raise ValueError("`treatment` must name a column.")
+        if self.instrument is not None:
+            return instrumented(roles, table, plain(self.instrument))
         frame = as_frame(table, roles.columns)
         roles.check(frame)
         if is_continuous(frame[self.treatment], self.treatment_type):

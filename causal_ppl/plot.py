@@ -35,6 +35,7 @@ __all__ = [
     "policies",
     "program",
     "sensitivity",
+    "survival",
 ]
 
 EMBEDDED_ROWS = 2_000
@@ -58,7 +59,7 @@ def _require[T](model: T, kind: type) -> T:
 def _effect_name(model: Estimator) -> str:
     if isinstance(model, CTPM):
         return "gain in the objective"
-    return f"effect on {model._analysis.schema.roles.outcomes[0]}"
+    return f"effect on {model._analysis.schema.roles.measured}"
 
 
 @default_modes()
@@ -67,7 +68,7 @@ def program(
 ) -> "Axes":
     """The best program as a tree. For CTPM, that of one `outcome`; by default the first."""
     schema = _require(model, Estimator)._analysis.schema
-    outcomes = schema.roles.outcomes
+    outcomes = schema.roles.outcomes[: 1 if schema.roles.take_up else None]
     outcome = outcomes[0] if outcome is None else outcome
     require_choice(outcome, outcomes, "outcome")
     root = program_tree(Formula.of(model._analysis.fitted.models, schema, outcomes.index(outcome)))
@@ -109,7 +110,10 @@ def dose_response(
             _effect_name(model),
         )
     else:
-        table, name = model.average_outcome(data, prob=prob), f"mean {model.outcome}"
+        table, name = (
+            model.average_outcome(data, prob=prob),
+            f"mean {model._analysis.schema.roles.measured}",
+        )
     return charts.dose_response(_axes(ax), table, name)
 
 
@@ -145,6 +149,12 @@ def sensitivity(model: NESTER | CTPM, ax: "Axes | None" = None, **options: Any) 
     """Bounds under hidden confounders. `options` go to `model.sensitivity`."""
     table = _require(model, Estimator).sensitivity(**options)
     return charts.sensitivity(_axes(ax), table, _effect_name(model))
+
+
+def survival(model: NESTER, ax: "Axes | None" = None, **options: Any) -> "Axes":
+    """The adjusted survival curve of each arm or dose. `options` go to `survival_curves`."""
+    table = _require(model, NESTER).survival_curves(**options)
+    return charts.survival(_axes(ax), table)
 
 
 def policies(model: CTPM, ax: "Axes | None" = None, **options: Any) -> "Axes":

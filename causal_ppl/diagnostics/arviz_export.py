@@ -13,12 +13,12 @@ from torch import Tensor
 
 from causal_ppl.frames.features import Names
 from causal_ppl.frames.log import Inputs, Log
-from causal_ppl.frames.treatments import Action
 from causal_ppl.inference.ensemble.mixture import Mixture
 from causal_ppl.inference.estimation.estimates import Estimates
 from causal_ppl.inference.fitting.gauss_newton import Fit
 from causal_ppl.inference.fitting.jacobians import jacobian
 from causal_ppl.models.factors import rule_text
+from causal_ppl.models.hazard import Hazard
 from causal_ppl.models.likelihood import Likelihood, log_joint
 from causal_ppl.models.primitive import Site
 from causal_ppl.models.readable import Affine
@@ -175,24 +175,22 @@ class ProgramDraws:
         slopes = jacobian(program, fit.mean if fit.anchor is None else fit.anchor, inputs)
         return program.compute(program.unpack(fit.mean), inputs) + (flats - fit.mean) @ slopes
 
-    def add_effects(
-        self, log: Log, actions: list[Action], baseline: Action, labels: pd.Index
-    ) -> None:
-        """The program's own mean effect over these rows."""
+    def add_effects(self, contrasts: list[list[Log]], weight: Tensor, labels: pd.Index) -> None:
+        """The program's own mean effect over the rows. Each contrast is a list of its sides."""
         means = []
-        for action in actions:
-            total = log.weight.new_zeros(self.export.count)
-            for part in (log[rows] for rows in chunks(len(log), self.export.count)):
-                sides = [part.given(*side).inputs() for side in (action, baseline)]
-                given, untreated = (
-                    self.mixture.family.average(self._values("posterior", s)) for s in sides
+        for sides in contrasts:
+            total = weight.new_zeros(self.export.count)
+            for rows in chunks(len(weight), self.export.count):
+                given, *baseline = (
+                    self.mixture.family.average(self._values("posterior", side[rows].inputs()))
+                    for side in sides
                 )
-                total += (given - untreated) @ part.weight
-            means.append(total / log.weight.sum())
+                total += (given - sum(baseline)) @ weight[rows]
+            means.append(total / weight.sum())
         self.export.add("posterior", "program_effect", torch.stack(means, 1), treatment=labels)
 
     def add_ensemble(
-        self, log: Log, actions: list[Action], baseline: Action, labels: pd.Index, rows: Any
+        self, contrasts: list[list[Log]], weight: Tensor, labels: pd.Index, rows: Any
     ) -> None:
         """The draws behind `effect`: their mean over these rows and, if labelled, for each.
 
@@ -201,11 +199,10 @@ class ProgramDraws:
         mixture, rng, count = self.mixture, self.export.rng, self.export.count
         shares = [refit.weight for refit in mixture.refits]
         part = torch.from_numpy(rng.choice(len(shares) or 1, count, p=shares or None))
-        sign = log.weight.new_tensor(rng.choice([-1.0, 1.0], (count, 1)))
+        sign = weight.new_tensor(rng.choice([-1.0, 1.0], (count, 1)))
         own = torch.from_numpy(rng.choice(len(mixture.fits), count, p=mixture.weights))
         seeds, effects = [draw_seed(rng) for _ in mixture.fits], []
-        for action in actions:
-            sides = [log.given(*side) for side in (action, baseline)]
+        for sides in contrasts:
             inputs = [side.inputs() for side in sides]
             (between, _), *refits = mixture.deviations(*mixture.each(inputs))
             drawn = between[own] + sum(sign * gaps[part] for gaps, _ in refits)
@@ -219,11 +216,9 @@ class ProgramDraws:
                     shared = cells.unique(return_inverse=True)[1]
                     white = sd.new_tensor(rng.standard_normal((shape[0], int(shared.max()) + 1)))
                     drawn[own == place] += white[:, shared] * sd
-            effects.append(
-                mixture.moments(sides[0], sides[1])[0] + drawn * mixture.variance_factor**0.5
-            )
+            effects.append(mixture.moments(*sides)[0] + drawn * mixture.variance_factor**0.5)
         stacked = torch.stack(effects, 1)
-        mean = stacked @ log.weight / log.weight.sum()
+        mean = stacked @ weight / weight.sum()
         self.export.add("posterior", "ensemble_effect", mean, treatment=labels)
         if rows is not None:
             self.export.add("posterior", "effect", stacked, treatment=labels, row=rows)
@@ -235,6 +230,8 @@ class ProgramDraws:
         `labels` has each row's own label, or its cluster's.
         """
         export, noise, family = self.export, self.fit.noise, self.mixture.family
+        seen = ~log.y[:, 0].isnan()
+        log, labels = log[seen], labels[seen.cpu().numpy()]
         unit, coords = torch.arange(len(log)).to(log.option), {"row": labels}
         if log.cluster is not None:
             unit = log.cluster.unique(return_inverse=True)[1]
@@ -245,7 +242,11 @@ class ProgramDraws:
         def summed(values: Tensor) -> Tensor:
             return values.new_zeros(*values.shape[:-1], len(sizes)).index_add(-1, unit, values)
 
-        export.add("observed_data", "outcome", summed(log.y[:, 0]) / sizes, **coords)
+        observed = {"outcome": log.y[:, 0]}
+        if isinstance(family, Hazard):
+            observed["outcome"], observed["event"] = family.follow_up(log.y[:, 0])
+        for name, values in observed.items():
+            export.add("observed_data", name, summed(values.double()) / sizes, **coords)
         for group in self.flats:
             values = self._values(group, log.inputs())
             if group == "posterior":

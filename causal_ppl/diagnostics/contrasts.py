@@ -12,8 +12,11 @@ from torch import Tensor
 from causal_ppl.frames.groups import crossed
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.treatments import Action
+from causal_ppl.inference.estimation.complier_effects import Compliers, both_sides
+from causal_ppl.inference.estimation.complier_models import ComplierModels
 from causal_ppl.inference.estimation.estimands import MeanOutcome, target_tilt
 from causal_ppl.inference.estimation.estimates import Estimate, Estimates
+from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.estimation.scores import Estimand, Score
 from causal_ppl.inference.policy.evaluation import Evaluator
@@ -50,6 +53,8 @@ class Contrast:
     ) -> Contrast:
         """The effect on the only outcome of giving everyone the same action."""
         everyone = StochasticPlan.constant(nuisance.log, *action)
+        if isinstance(nuisance.models[0], ComplierModels):
+            return ComplierContrast.of(label, nuisance, action, baseline)
         ones = nuisance.log.weight.new_ones(1)
         return cls(
             label,
@@ -102,13 +107,13 @@ class Contrast:
         return self._difference.tilted(*self.tilt)
 
     @cached_property
-    def _coefficients(self) -> Tensor:
+    def coefficients(self) -> Tensor:
         return torch.nn.functional.pad(self.gradient, (0, 1), value=1.0)
 
     @cached_property
     def scores(self) -> Tensor:
         """Unbiased for the gain, given the covariates."""
-        return self.score.values @ self._coefficients
+        return self.score.values @ self.coefficients
 
     @property
     def residual(self) -> Tensor:
@@ -116,7 +121,7 @@ class Contrast:
 
     @cached_property
     def predicted(self) -> Tensor:
-        modelled = self._difference.plug_in @ self._coefficients
+        modelled = self._difference.plug_in @ self.coefficients
         return modelled if self.forecast is None else self.forecast
 
     @property
@@ -126,7 +131,7 @@ class Contrast:
 
     def mean(self, inside: Tensor | float = 1.0) -> Estimate:
         """The mean gain of the rows that get the action, or of those `inside` a group."""
-        return self.score.mean(self.weight * inside, self._coefficients.tolist())
+        return self.score.mean(self.weight * inside, self.coefficients.tolist())
 
     def mean_predicted(self, inside: Tensor | float = 1.0) -> float:
         return float(mean_of(self.predicted, self.weight * inside))
@@ -140,6 +145,57 @@ class Contrast:
         nuisance = replace(self.nuisance.only(rows), log=log)
         action = self.action[rows]
         return Contrast(self.label, nuisance, action, self.baseline, self.gradient, self.target)
+
+
+@dataclass(frozen=True)
+class ComplierContrast(Contrast):
+    """Under an instrument. Its `score` is the complier effect's, to first order about the mean."""
+
+    @classmethod
+    def of(
+        cls, label: Hashable, nuisance: Nuisance, action: Action, baseline: Action
+    ) -> ComplierContrast:
+        log = nuisance.log
+        nuisance.models[0].sides(log, action, baseline)  # refuses any other pair
+        found = Compliers.of(both_sides(nuisance), log.weight)
+        if not found.take_up.is_clear_of_zero:
+            raise Unavailable("The instrument has no clear effect on take-up in these rows.")
+        effect = found.effect.value
+        return cls(
+            label,
+            nuisance,
+            StochasticPlan.constant(log, *action),
+            MeanOutcome(*baseline),
+            log.weight.new_tensor([1.0, -effect]) / found.take_up.value,
+            charge=torch.full_like(log.weight, effect),
+            actions=(action, baseline),
+        )
+
+    @cached_property
+    def _modelled(self) -> list[Tensor]:
+        """Each row's compliance and effect, from the models that never saw it."""
+
+        def of_fold(models: Models, log: Log, _: Tensor) -> list[Tensor]:
+            assert isinstance(models, ComplierModels) and self.actions
+            return [models.compliance(log), models.effect(log, *self.actions)[:, 0]]
+
+        return self.nuisance.each(of_fold)
+
+    @cached_property
+    def scores(self) -> Tensor:
+        (compliance, effect), (outcome, take_up, _) = self._modelled, self._difference.values.T
+        return effect + (outcome - effect * take_up) / compliance
+
+    @cached_property
+    def predicted(self) -> Tensor:
+        return self._modelled[1] if self.forecast is None else self.forecast
+
+    def mean(self, inside: Tensor | float = 1.0) -> Estimate:
+        means = (self.score.mean(self.weight * inside, unit) for unit in ((1.0,), (0.0, 1.0)))
+        return Compliers(*means).effect
+
+    def mean_predicted(self, inside: Tensor | float = 1.0) -> float:
+        return float(mean_of(self.predicted, self.weight * inside * self._modelled[0].abs()))
 
 
 def by_group(contrasts: Sequence[Contrast], codes: Tensor, labels: pd.Index) -> Estimates:

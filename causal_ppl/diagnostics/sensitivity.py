@@ -43,7 +43,9 @@ def elements(
     twins = _stand_ins(log.x[sample], covariates)
     groups = named
     if groups is None:
-        groups = _most_associated(log[sample], covariates, twins)
+        groups = _most_associated(
+            replace(log, y=effects[0][0].nuisance.y)[sample], covariates, twins
+        )
         groups |= _modelled_levels(effects[0][0].nuisance, covariates)
     groups = {name: _with_stand_ins(columns, twins) for name, columns in groups.items()}
     swaps = {name: _swapped(log[sample], columns) for name, columns in groups.items()}

@@ -5,6 +5,7 @@ import torch
 from torch.nn.functional import normalize
 
 from causal_ppl.frames.covariates import fences
+from causal_ppl.frames.limits import MIN_ARM_ROWS, MIN_ROWS
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.schema import Schema
 from causal_ppl.runtime import chunks, warn
@@ -23,6 +24,15 @@ def check_log(log: Log, schema: Schema) -> None:
 
 def _arm_of(log: Log, schema: Schema) -> torch.Tensor:
     return log.option if schema.actions.candidate is None else log.treated.long()
+
+
+def _by_arm(arm: torch.Tensor, schema: Schema) -> dict[str, np.ndarray]:
+    """Each arm's rows, under words that can follow a noun."""
+    arms = schema.actions.arms
+    if arms is None:
+        return {"": np.ones(len(arm), dtype=bool)}
+    labels = enumerate(arms.labels)
+    return {f" with {arms.source!r} = {label!r}": (arm == k).numpy() for k, label in labels}
 
 
 def _check_clusters(log: Log, schema: Schema) -> None:
@@ -46,13 +56,25 @@ def _check_clusters(log: Log, schema: Schema) -> None:
 
 def _check_outcomes(log: Log, schema: Schema) -> None:
     for name, y in zip(schema.roles.outcomes, log.y.T, strict=True):
+        arm, seen = _arm_of(log, schema), ~y.isnan()
+        if follow_up := schema.roles.follow_up(name):
+            follow_up.check(y.numpy(), _by_arm(arm, schema))
+            y = ((y >= 0) & (y <= follow_up.horizon)).double()
+            if y.all():
+                continue
+        for where, rows in _by_arm(arm, schema).items() if not seen.all() else ():
+            if (count := int(seen[rows].sum())) < MIN_ARM_ROWS or seen.sum() < MIN_ROWS:
+                raise ValueError(
+                    f"Column {name!r} (outcome) is known for only {count} rows{where}, too few to "
+                    "stand for the missing ones. Add rows."
+                )
+        y, arm = y[seen], arm[seen]
         if y.min() == y.max():
             raise ValueError(
                 f"Column {name!r} (outcome) is always {float(y[0]):g}, so nothing can affect it. "
                 "Choose an outcome that varies."
             )
         usual = y != y.median()
-        arm = _arm_of(log, schema)
         events = torch.bincount(arm, usual.double())[torch.bincount(arm) > 0]
         # A cost that no control incurs is by design, not a shortage of events.
         fewest = int(events[1:].min() if events[0] == 0 and len(events) > 1 else events.min())
@@ -65,7 +87,10 @@ def _check_outcomes(log: Log, schema: Schema) -> None:
 
 def _refuse_copies(log: Log, schema: Schema) -> None:
     """A covariate that is the treatment or an outcome, in any units."""
-    targets = dict(zip(schema.roles.outcomes, log.y.T, strict=True))
+    targets = {
+        name: y.abs() if schema.roles.follow_up(name) else y.nan_to_num(float(y.nanmedian()))
+        for name, y in zip(schema.roles.outcomes, log.y.T, strict=True)
+    }
     if schema.actions.doses:
         targets[schema.roles.dose] = log.dose
     # Cut as a covariate would be, or a copy with a heavy tail would no longer match.

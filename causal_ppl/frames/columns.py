@@ -114,12 +114,12 @@ def refuse_infinite(name: Any, infinite: np.ndarray) -> None:
         )
 
 
-def refuse_missing(name: Any, missing: np.ndarray, role: str) -> None:
+def refuse_missing(name: Any, missing: np.ndarray, role: str, advice: str = "") -> None:
     if count := int(missing.sum()):
         raise ValueError(
-            f"Column {name!r} ({role}) is missing in {count:,} of {len(missing):,} rows. Fill them "
-            "in, or drop those rows yourself if they are missing at random or are not data "
-            "(notes, totals). pandas reads the labels 'None' and 'NA' as missing unless "
+            f"Column {name!r} ({role}) is missing in {count:,} of {len(missing):,} rows. {advice}"
+            "Fill them in, or drop those rows yourself if they are missing by pure chance or are "
+            "not data (notes, totals). pandas reads the labels 'None' and 'NA' as missing unless "
             "keep_default_na=False."
         )
 

@@ -47,7 +47,7 @@ def _read_column(rows: Rows, by: Any, roles: Roles) -> tuple[np.ndarray, pd.Inde
     if isinstance(by, pd.Series):
         column = aligned(by, rows.index)[rows.keep]
     elif isinstance(by, Hashable):
-        if by in (*roles.outcomes, roles.treatment, roles.dose, roles.candidate):
+        if by in (*roles.outcomes, *roles.events, roles.treatment, roles.dose, roles.candidate):
             raise ValueError(f"by={by!r} is not known before treatment. Group by a column that is.")
         column = rows.column(by)[rows.keep]
     else:

@@ -136,7 +136,7 @@ class Log(PerRow):
     x: Tensor
     option: Tensor
     dose: Tensor
-    y: Tensor  # (rows, outcomes), in their own units
+    y: Tensor  # (rows, outcomes), in their own units; NaN if missing, and negated if censored
     weight: Tensor
     options: Tensor = field(metadata={"shared": True})  # (options, action columns)
     cluster: Tensor | None = None
@@ -149,6 +149,7 @@ class Log(PerRow):
     levels: Tensor | None = None  # (rows, groupings): each row's codes
     eligible: Tensor | None = None  # (rows, 1 or options on offer)
     groups: Tensor | None = None  # (rows, quotas): each row's place in each, or -1
+    noise: Tensor | None = None  # each row's sd beside the others', where that is known
     groupings: tuple[Grouping, ...] = field(default=(), metadata={"shared": True})
 
     def __len__(self) -> int:
@@ -193,6 +194,10 @@ class Log(PerRow):
             option=torch.as_tensor(option).to(self.option).expand(len(self)),
             dose=torch.as_tensor(dose, dtype=torch.float64).to(self.dose).expand(len(self)),
         )
+
+    def blind(self) -> Log:
+        """The same subjects with no action at all."""
+        return replace(self.given(0), options=self.options[:1, :2], propensity=None)
 
     def shuffle(self, rng: np.random.Generator) -> Tensor:
         """A random order of the rows."""

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from causal_ppl.frames import columns, known, limits
-from causal_ppl.frames.actions import Actions, Arms
+from causal_ppl.frames.actions import Actions, Arms, positions
 from causal_ppl.frames.anonymity import MIN_GROUP
 from causal_ppl.frames.covariates import Covariates
 from causal_ppl.frames.features import Names
+from causal_ppl.frames.follow_up import FollowUp
 from causal_ppl.frames.groupings import Grouping, learn_groupings, read_levels
 from causal_ppl.frames.log import KnownPropensities, Log
 from causal_ppl.frames.table import as_frame, as_table, listing, present, require_columns
@@ -39,6 +40,23 @@ class Roles:
     costs: tuple[Any, ...] = ()  # the amount of each `Cost`
     subject: Hashable | None = None
     policy_covariates: tuple[Hashable, ...] | None = None  # those that decisions read, if not all
+    follow_ups: tuple[FollowUp, ...] = ()
+    missing_at_random: bool = False
+    take_up: Arms | None = None  # if `treatment` is an instrument; it is then the last outcome
+
+    def follow_up(self, outcome: Hashable) -> FollowUp | None:
+        return next((own for own in self.follow_ups if own.outcome == outcome), None)
+
+    @property
+    def events(self) -> list[Hashable]:
+        return [*dict.fromkeys(own.event for own in self.follow_ups)]
+
+    @property
+    def measured(self) -> str:
+        """What effects on the first outcome are effects on."""
+        if follow_up := self.follow_up(self.outcomes[0]):
+            return follow_up.name
+        return f"{self.outcomes[0]}{' among compliers' * bool(self.take_up)}"
 
     @property
     def columns(self) -> list[Any]:
@@ -48,7 +66,7 @@ class Roles:
         single = (self.treatment, self.dose, self.candidate, self.weights, self.cluster)
         names = (*given, *self.costs, *single, self.subject)
         texts = [name for name in names if isinstance(name, str) and not known.is_uniform(name)]
-        return [*self.covariates, *self.outcomes, *texts]
+        return [*self.covariates, *self.outcomes, *self.events, *texts]
 
     def check(self, frame: pd.DataFrame) -> None:
         if not self.covariates:
@@ -62,6 +80,7 @@ class Roles:
         uses = [
             *(("covariate", name) for name in self.covariates),
             *(("outcome", name) for name in self.outcomes),
+            *(("event", name) for name in self.events),
             *((role, name) for role, name in single.items() if name is not None),
         ]
         # A cluster may also be adjusted for, or set the weights.
@@ -189,7 +208,7 @@ class Schema:
         """Usable rows as a log, in their own order."""
         roles = self.roles
         option = self.actions.read_options(frame)
-        outcomes = [columns.read_complete(frame[name], "outcome") for name in roles.outcomes]
+        outcomes = [self._outcome(frame, name) for name in roles.outcomes]
         log = Log(
             x=self.covariates.encode(frame)[0],
             option=torch.from_numpy(option),
@@ -204,6 +223,19 @@ class Schema:
         )
         known.refuse_impossible(log.known, log.option, roles.propensity)
         return self._with_extras(log, frame)
+
+    def _outcome(self, frame: pd.DataFrame, name: Hashable) -> np.ndarray:
+        roles = self.roles
+        if follow_up := roles.follow_up(name):
+            return follow_up.read(frame)
+        if roles.take_up and name == roles.take_up.source:
+            return positions(frame[name], roles.take_up.labels, "arm").astype(float)
+        values = columns.read_numbers(frame[name])
+        if not roles.missing_at_random:
+            advice = "If they are missing at random given the covariates and the treatment, set "
+            advice += "missing='at_random'. "
+            columns.refuse_missing(name, np.isnan(values), "outcome", advice * (not roles.take_up))
+        return values
 
     def _weights(self, frame: pd.DataFrame) -> Tensor:
         if self.roles.weights is None:

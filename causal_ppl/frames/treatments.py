@@ -1,7 +1,7 @@
 """NESTER's treatments, arms or doses, between the user's labels and encoded actions."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -54,6 +54,8 @@ class Treatments:
     @classmethod
     def of(cls, schema: Schema) -> Treatments:
         arms, doses = schema.actions.arms, schema.actions.doses
+        if take_up := schema.roles.take_up:
+            return cls(replace(schema.actions, arms=take_up), take_up.source, take_up.labels[0])
         if arms:
             return cls(schema.actions, arms.source, arms.labels[0])
         assert doses is not None

@@ -79,6 +79,10 @@ class Family:
     def decode(self, y: Tensor) -> Tensor:
         return self.center + self.scale * y
 
+    def known_part(self, y: Tensor) -> Tensor:
+        """The outcome with nothing unusual wherever it was lost."""
+        return y.nan_to_num(float(y.nanmedian().nan_to_num()))
+
     def log_unit(self, y: Tensor) -> Tensor | float:
         """What a log density loses when encoded outcomes go back to their own units."""
         return math.log(self.scale)

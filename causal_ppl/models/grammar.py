@@ -83,6 +83,10 @@ class Grammar:
             part not in ("terms", "saturation") or self.name == "default"
         )
 
+    def opening(self, setting: Setting) -> Program:
+        """The root: an affine baseline and each action's mean effect."""
+        return Grammar(without=self.without).start(setting)[0].base_model
+
     def start(self, setting: Setting) -> list[Program]:
         """The root's children, simplest first."""
         if self.name == "paper":
@@ -213,6 +217,30 @@ class Grammar:
         if self.has("arithmetic") and depth > 1:
             rules += [operator(*holes(2)) for operator in (Add, Subtract, Multiply, Divide)]
         return rules
+
+
+class EffectGrammar(Grammar):
+    """For a pseudo-outcome whose mean is an effect, so that there is no baseline and no action."""
+
+    def opening(self, setting: Setting) -> Program:
+        """A constant. Slopes would take most of what a few rules could say better."""
+        return _always(setting)
+
+    def start(self, setting: Setting) -> list[Program]:
+        programs, x = super().start(setting), setting.covariates
+        if self.name == "paper" or not x:
+            return programs
+        shapes = self._extras(setting)
+        if self.has("exp"):
+            shapes.append(Exp(Affine(columns=x)))
+        if self.has("subset"):
+            shapes.append(single_index(x))
+            shapes.append(Subset(columns=setting.screened, hidden=5))
+        return programs + [_always(setting).plus(shape) for shape in shapes]
+
+
+def single_index(columns: Positions) -> Subset:
+    return Subset(Affine(columns=columns), columns=Positions(), hidden=3)
 
 
 def _gain() -> Constant:

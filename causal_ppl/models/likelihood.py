@@ -37,6 +37,9 @@ class Likelihood:
 
     @classmethod
     def of(cls, log: Log, y: Tensor, family: Family) -> Likelihood:
+        """Rows whose outcome is missing say nothing of it."""
+        if (missing := y.isnan()).any():
+            log, y = log[~missing], y[~missing]
         return cls(log, family.encode(y), family)
 
     def __len__(self) -> int:
@@ -91,12 +94,14 @@ class Likelihood:
     @cached_property
     def spread(self) -> Tensor | float:
         """Each row's noise, relative to its arm's."""
-        spread = self.family.spread
-        return 1.0 if spread is None else torch.cat([spread(part) for _, part in self.batches(128)])
+        spread, known = self.family.spread, 1.0 if self.log.noise is None else self.log.noise
+        if spread is None:
+            return known
+        return known * torch.cat([spread(part) for _, part in self.batches(128)])
 
     def scale(self, noise: Noise) -> Tensor:
         scale = noise.scale.take(self.arm)
-        return scale if self.family.spread is None else scale * self.spread
+        return scale if isinstance(self.spread, float) else scale * self.spread
 
     def first_noise(self) -> Noise:
         arms = len(self.log.options)
@@ -115,7 +120,7 @@ class Likelihood:
         score, heights = partial(self._raw_score, noise=noise), partial(self.rows, noise=noise)
         return Intercepts.of(value, self.log.cluster, noise.cluster_variance, score, heights)
 
-    def _intercept_moments(self, value: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+    def intercept_moments(self, value: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
         """Each cluster's posterior mean and variance."""
         assert self.log.cluster is not None
         if self.family.link:
@@ -133,7 +138,7 @@ class Likelihood:
             score, information = self._raw_score(value + points[:, cluster], noise)
             return (masses[:, cluster] * score).sum(0), (masses[:, cluster] * information).sum(0)
         score, information = self._raw_score(value, noise)
-        return score - information * self._intercept_moments(value, noise)[0][cluster], information
+        return score - information * self.intercept_moments(value, noise)[0][cluster], information
 
     def cluster_log_probs(self, value: Tensor, noise: Noise) -> Tensor:
         """What integrating out each intercept adds to the log likelihood of independent rows."""
@@ -141,7 +146,7 @@ class Likelihood:
             return value.new_zeros(0)
         if self.family.link:
             return self._intercepts(value, noise).gain
-        mean, variance = self._intercept_moments(value, noise)
+        mean, variance = self.intercept_moments(value, noise)
         return (mean**2 / variance + (variance / noise.cluster_variance).log()) / 2
 
     def distribution(self, value: Tensor, noise: Noise) -> pyro.distributions.TorchDistribution:
@@ -159,7 +164,7 @@ class Likelihood:
 
     def fit_noise(self, value: Tensor, noise: Noise, used: float) -> Noise:
         if self.log.cluster is not None:
-            intercept, spread = self._intercept_moments(value, noise)
+            intercept, spread = self.intercept_moments(value, noise)
             resolved = max(float((1 - spread / noise.cluster_variance).sum()), 1e-6)
             # The constant and the effect also draw on differences between clusters.
             free = resolved * max(0.5, 1 - 2 / len(spread))
@@ -190,7 +195,8 @@ class OutcomeModel(PyroModule):
         log = self.log if log is None else log
         if log is None:
             raise ValueError("A loaded model holds no rows. Call it with `estimator.encode(data)`.")
-        likelihood, inputs = Likelihood.of(log, log.y[:, 0], self.family), log.inputs()
+        likelihood = Likelihood.of(log, log.y[:, 0], self.family)
+        log, inputs = likelihood.log, likelihood.log.inputs()
 
         def under(values: Values) -> dict[str, Tensor]:
             value = self.program.compute(values, inputs)

@@ -4,13 +4,14 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from causal_ppl.frames.follow_up import FollowUp
 from causal_ppl.frames.table import require_choice
 
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
@@ -79,20 +80,29 @@ class Objective:
 
 @dataclass(frozen=True, repr=False)
 class Effect(Objective):
-    """The change in an outcome's mean against the baseline, per `"subject"` or per `"treated"`."""
+    """The change in an outcome's mean against the baseline, per `"subject"` or per `"treated"`.
+
+    With `event` and `horizon` the outcome is a censored time, and `measure` is as for `NESTER`.
+    """
 
     outcome: Hashable
     per: str = "subject"
+    event: Hashable | None = None
+    horizon: float | None = None
+    measure: str = "rmst"
 
     def __post_init__(self) -> None:
         require_choice(self.per, ("subject", "treated"), "per")
+        FollowUp.of(self.outcome, self.event, self.horizon, self.measure)
 
     @property
     def is_linear(self) -> bool:
         return self.per == "subject"
 
     def __repr__(self) -> str:
-        return f"Effect({self.outcome!r}{'' if self.is_linear else ', per=' + repr(self.per)})"
+        given = [f for f in fields(self)[1:] if getattr(self, f.name) != f.default]
+        settings = "".join(f", {f.name}={getattr(self, f.name)!r}" for f in given)
+        return f"Effect({self.outcome!r}{settings})"
 
 
 @dataclass(frozen=True, repr=False)
@@ -189,6 +199,19 @@ class Goal:
             if name in outcomes:
                 raise ValueError(f"Results use the name {name!r} themselves. Rename that column.")
         return cls(objective, 1.0 if minimize is None else -1.0, outcomes, costs)
+
+    @property
+    def follow_ups(self) -> dict[Hashable, FollowUp | None]:
+        """For each outcome in the objective."""
+        found: dict[Hashable, FollowUp | None] = {}
+        for part in (part for part in self.objective.parts() if isinstance(part, Effect)):
+            own = FollowUp.of(part.outcome, part.event, part.horizon, part.measure)
+            if found.setdefault(part.outcome, own) != own:
+                raise ValueError(
+                    f"The objective measures {part.outcome!r} in two ways. Give its effects the "
+                    "same `event`, `horizon` and `measure`, or copy the column."
+                )
+        return found
 
     @property
     def size(self) -> int:

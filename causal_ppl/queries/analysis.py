@@ -20,6 +20,7 @@ from causal_ppl.frames.schema import Schema
 from causal_ppl.frames.table import as_table
 from causal_ppl.inference.assignment.contradictions import arm_gap, refuse_contradicted
 from causal_ppl.inference.assignment.propensities import LoggingPolicy, fit_arms
+from causal_ppl.inference.estimation.complier_models import ComplierLearner
 from causal_ppl.inference.estimation.cross_fitting import SPLITS, cross_fit
 from causal_ppl.inference.estimation.learner import Learner
 from causal_ppl.inference.estimation.nuisance import Nuisance
@@ -205,5 +206,6 @@ class Analysis[F: Fitted]:
             )
         with self.bar("cross-fitting") as bar:
             whole = fit_arms(log, np.random.default_rng(0))
-            learner = replace(Learner.default(self.schema, log), whole=whole)
+            kind = ComplierLearner if self.schema.roles.take_up else Learner
+            learner = replace(kind.default(self.schema, log), whole=whole)
             return cross_fit(log, learner, 0, self.n_jobs, bar, 1)

@@ -37,7 +37,8 @@ def encode(analysis: Analysis, data: Any = None) -> Log:
     """Logged rows as the tensors that `model_` takes, in order; by default the fitted ones."""
     table = analysis.trained.rows.table if data is None else as_table(data)
     log = analysis.schema.encode(UsableRows.of(table, analysis.schema.roles).frame)
-    return analysis.fitted.models.logging.with_features(log.to(analysis.device))
+    models = analysis.fitted.models
+    return models.modelled(models.logging.with_features(log.to(analysis.device)))
 
 
 def overlap(analysis: Analysis, data: Any = None) -> pd.DataFrame:
@@ -201,6 +202,7 @@ def gather(
         analysis.fitted.notes,
         choices,
         prob,
+        roles,
     )
 
 
@@ -223,6 +225,12 @@ def choices(analysis: Analysis) -> dict[str, object]:
     if arms := actions.arms:
         found["Arms"] = f"{arms.source}: {listing(arms.labels, 20)}; the first is the control"
         found["Propensity"] = "learned" if roles.propensity is None else "given"
+    if roles.take_up:
+        found["Instrument"] = found.pop("Arms")
+    for own in roles.follow_ups:
+        found[f"Follow-up of {own.outcome}"] = f"events in {own.event}; horizon {own.horizon:g}"
+    if roles.missing_at_random:
+        found["Missing outcomes"] = "stated to be missing at random"
     if doses := actions.doses:
         kind = f"{len(doses.values)} levels" if doses.discrete else "continuous"
         found["Dose"] = f"{doses.feature.source}: {kind}"

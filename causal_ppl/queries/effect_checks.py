@@ -11,14 +11,17 @@ import torch
 
 from causal_ppl.diagnostics import arviz_export
 from causal_ppl.diagnostics.contrasts import Contrast, Unavailable
+from causal_ppl.frames.log import Log
 from causal_ppl.frames.rows import Rows
 from causal_ppl.frames.table import require_choice
 from causal_ppl.frames.treatments import Treatments
 from causal_ppl.inference.ensemble.model_averaging import member_fit
+from causal_ppl.inference.estimation.complier_models import ComplierModels
+from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.fitted import Fitted
 from causal_ppl.models.likelihood import Likelihood
-from causal_ppl.queries import checks, effects, explanations
+from causal_ppl.queries import checks, effects, explanations, survival
 from causal_ppl.queries.analysis import Analysis
 from causal_ppl.reporting import pages
 from causal_ppl.reporting.effect_report import Effects, effect_report
@@ -90,7 +93,9 @@ def subject_contrasts(analysis: Analysis, data: Any) -> tuple[Rows, list[Contras
     if mixture.chains is None:
         return rows, contrasts
     log = analysis.fitted.models.logging.with_features(rows.log.with_public_levels())
-    means = (mixture.moments(*(log.given(*side) for side in pair))[0] for pair in pairs.values())
+    means = (
+        mixture.moments(*analysis.fitted.models.sides(log, *pair))[0] for pair in pairs.values()
+    )
     return rows, [replace(c, forecast=mean) for c, mean in zip(contrasts, means, strict=True)]
 
 
@@ -181,19 +186,29 @@ def to_arviz(
     if data is not None or analysis.training is not None or row_effects:
         rows, treatments = analysis.rows(data), Treatments.of(schema)
         chosen = rows.source[:max_rows].argsort()  # a random sample, in the table's order
-        log = (effects.training_log(analysis) if data is None else rows.log)[
-            torch.from_numpy(chosen)
-        ]
-        log = log if data is None else analysis.fitted.models.logging.with_features(log)
+        models, place = analysis.fitted.models, torch.from_numpy(chosen)
+        # With new rows, and with the fitted ones too, `effect` reads the main fit's propensity.
+        featured = models.logging.with_features(rows.log[place])
+        log = effects.training_log(analysis)[place] if data is None else models.modelled(featured)
         actions, index = treatments.listed(None, with_control=False)
         baseline, labels = treatments.read(None, "control"), _unit_labels(rows, None)
-        sampled.add_effects(log, actions, baseline, index)
-        # With new rows, and with the fitted ones too, `effect` reads the main fit's propensity.
-        featured = analysis.fitted.models.logging.with_features(log)
-        named = labels[rows.source[chosen]] if row_effects else None
-        sampled.add_ensemble(featured, actions, baseline, index, named)
+        if not effects.is_weak(analysis):
+            own, fresh = (
+                [models.sides(part, a, baseline) for a in actions] for part in (log, featured)
+            )
+            weight = featured.weight * _counted(models, featured)
+            named = labels[rows.source[chosen]] if row_effects else None
+            sampled.add_effects(own, weight, index)
+            sampled.add_ensemble(fresh, weight, index, named)
         sampled.add_rows(log, _unit_labels(rows, schema.roles.cluster)[rows.source[chosen]])
     return sampled.export.tree(inference="laplace" if check else "nuts", **check)
+
+
+def _counted(models: Models, log: Log) -> torch.Tensor | float:
+    """How much each row counts in an average effect: under an instrument, as it may comply."""
+    if not isinstance(models, ComplierModels):
+        return 1.0
+    return models.compliance(models.logging.with_features(log)).abs()
 
 
 def _unit_labels(rows: Rows, cluster: Hashable | None) -> pd.Index:
@@ -225,7 +240,7 @@ def _model_means(analysis: Analysis, data: Any = None) -> np.ndarray:
     def compute() -> np.ndarray:
         models, treatments = analysis.fitted.models, Treatments.of(analysis.schema)
         log, baseline = analysis.rows(data).log[:MEAN_ROWS], treatments.read(None, "control")
-        weight = log.weight * models.logging.had_a_chance(log)
+        weight = log.weight * models.logging.had_a_chance(log) * _counted(models, log)
         actions = treatments.listed(None, with_control=False)[0]
         totals = [float(weight @ models.effect(log, action, baseline)[:, 0]) for action in actions]
         return np.array(totals) / float(weight.sum())
@@ -244,7 +259,7 @@ def report(
     `by`, as for `average_effect`, adds the effect in each group and a test of their differences.
     """
     treatments, dose, groups = Treatments.of(analysis.schema), None, None
-    table = effects.average_effect(analysis, data, prob=prob)
+    table, roles = effects.average_effect(analysis, data, prob=prob), analysis.schema.roles
     if analysis.schema.actions.doses is not None:
         dose = effects.average_outcome(analysis, data, prob=prob), _slope(analysis, data, prob)
     if by is not None:
@@ -261,6 +276,8 @@ def report(
         effects.program(analysis),
         dose,
         groups,
+        roles.measured,
+        survival.survival_curves(analysis, data, prob=prob) if roles.follow_ups else None,
     )
     return effect_report(
         found,
@@ -297,4 +314,5 @@ def store_summaries(analysis: Analysis) -> None:
     averages = [partial(effects.average_effect, target=t) for t in effects.targets(analysis)]
     own = effects.average_outcome, _laplace_k, heterogeneity, sensitivity, explanations.leading
     slope = [effects.average_slope] if analysis.schema.actions.doses else []
-    checks.store_summaries(analysis, *averages, *slope, *own, _model_means)
+    curves = [survival.survival_curves] if analysis.schema.roles.follow_ups else []
+    checks.store_summaries(analysis, *averages, *slope, *curves, *own, _model_means)

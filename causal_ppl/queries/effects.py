@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from causal_ppl.diagnostics.contrasts import Contrast, Unavailable
 from causal_ppl.diagnostics.own_effects import refuse_own_effects
 from causal_ppl.frames.groups import read_groups
 from causal_ppl.frames.log import Log
@@ -21,6 +22,7 @@ from causal_ppl.inference.estimation.average_effects import (
     average_outcomes,
     effect_differences,
 )
+from causal_ppl.inference.estimation.complier_effects import complier_differences, complier_effects
 from causal_ppl.inference.estimation.dose_slope import dose_slope
 from causal_ppl.inference.estimation.estimands import TARGETS, MeanOutcome
 from causal_ppl.inference.estimation.estimates import Estimate, Estimates, bounds_of_sum
@@ -33,16 +35,29 @@ from causal_ppl.reporting.formulas import Formula, programs_table
 
 
 def mixture_of(analysis: Analysis) -> Mixture:
-    return analysis.fitted.models.outcomes[0]
+    return analysis.fitted.models.main
+
+
+def is_weak(analysis: Analysis) -> bool:
+    return getattr(analysis.fitted.models, "is_weak", False)
+
+
+def refuse_instrument(analysis: Analysis, asked: str) -> None:
+    if analysis.schema.roles.take_up:
+        raise Unavailable(
+            f"{asked} does not apply with an instrument, which shows only how much the treatment "
+            "changes the outcome of compliers. Use `effect` or `average_effect`."
+        )
 
 
 def targets(analysis: Analysis) -> tuple[str, ...]:
-    return ("all",) if analysis.schema.actions.doses else TARGETS
+    return ("all",) if analysis.schema.actions.doses or analysis.schema.roles.take_up else TARGETS
 
 
 def training_log(analysis: Analysis) -> Log:
     """The fitted rows as the programs saw them, with out-of-fold propensities."""
-    return replace(analysis.trained.rows.log, propensity=analysis.trained.propensity)
+    log = replace(analysis.trained.rows.log, propensity=analysis.trained.propensity)
+    return analysis.fitted.models.modelled(log)
 
 
 def pairs(
@@ -127,6 +142,7 @@ def predict(
 
     The interval is for the mean, not for a single outcome. Columns are as for `effect`.
     """
+    refuse_instrument(analysis, "`predict`")
     if dask_frames.is_lazy(data):
         score = partial(predict, analysis.without_rows(), treatment=treatment, prob=prob)
         return dask_frames.map_rows(data, score)
@@ -146,16 +162,16 @@ def subjects(analysis: Analysis, frame: pd.DataFrame) -> tuple[Log, np.ndarray]:
 
 
 def _per_row(analysis: Analysis, frame: pd.DataFrame, actions: list[tuple[Any, Any]]) -> Estimates:
-    logging, mixture = analysis.fitted.models.logging, mixture_of(analysis)
+    models, mixture = analysis.fitted.models, mixture_of(analysis)
     log, in_range = subjects(analysis, frame)
-    sides = [log.given(*action) for action in actions]
+    sides = models.sides(log, *actions)
     with analysis.bar("scoring") as bar:
-        mean, variance = mixture.moments(sides[0], sides[1] if len(sides) > 1 else None, bar)
-    logged = torch.stack([logging.supports(side) for side in sides]).all(0)
+        mean, variance = mixture.moments(*sides, bar=bar)
+    logged = torch.stack([models.supports(log.given(*action)) for action in actions]).all(0)
     return Estimates(
         frame.index,
         mean.cpu().numpy(),
-        variance.sqrt().cpu().numpy(),
+        np.full(len(log), np.inf) if is_weak(analysis) else variance.sqrt().cpu().numpy(),
         bounds=bounds_of_sum((1, -1)[: len(sides)], [mixture.family.bounds] * len(sides)),
         extra={"supported": in_range & (logged & analysis.in_region(log.x)).cpu().numpy()},
     )
@@ -181,6 +197,8 @@ def average_effect(
         scale: The `"difference"`, the `"ratio"` or the `"odds_ratio"` of the means.
         doses: For a continuous treatment, which doses; by default a spread of logged ones.
         prob: The interval's mass.
+
+    With an instrument it is the effect on compliers, whose share is `compliers`.
     """
     return average_effect_estimates(analysis, data, target, by, scale, doses).table_with_df(prob)
 
@@ -194,15 +212,21 @@ def average_effect_estimates(
     doses: Any = None,
 ) -> Estimates:
     treatments = Treatments.of(analysis.schema)
+    if target != "all":
+        refuse_instrument(analysis, f"target={target!r}")
     require_choice(target, targets(analysis), "target")
     require_choice(scale, ("difference", "ratio", "odds_ratio"), "scale")
-    if scale == "odds_ratio" and family(analysis) != "bernoulli":
+    if scale != "difference":
+        refuse_instrument(analysis, f"scale={scale!r}")
+    if scale == "odds_ratio" and mixture_of(analysis).family.bounds != (0.0, 1.0):
         raise ValueError("An odds ratio needs an outcome of 0 and 1. Use scale='ratio'.")
     actions, index = treatments.listed(doses, with_control=False)
     estimands = [MeanOutcome(*action) for action in actions]
 
     def compute() -> Estimates:
         nuisance, groups = _grouped(analysis, data, by, actions)
+        if analysis.schema.roles.take_up:
+            return complier_effects(nuisance, index, groups)
         baseline = MeanOutcome(*treatments.read(None, "control"))
         return average_effects(nuisance, estimands, baseline, index, target, groups, scale)
 
@@ -259,6 +283,8 @@ def group_differences(
     estimands = [MeanOutcome(*action) for action in actions]
     baseline = MeanOutcome(*treatments.read(None, "control"))
     place = None if reference is None else labels.index(reference)
+    if analysis.schema.roles.take_up:
+        return complier_differences(nuisance, index, groups, place).table_with_df(prob)
     found = effect_differences(nuisance, estimands, baseline, index, groups, place)
     return found.table_with_df(prob)
 
@@ -292,6 +318,13 @@ def cross_fitted(analysis: Analysis, treatment: Any = None, baseline: Any = None
         "outcome_baseline": other.plug_in[:, 0],
         "score": (given - other).values[:, 0].where(nuisance.had_a_chance, torch.nan),
     }
+    if analysis.schema.roles.take_up:
+        contrast = Contrast.constant(None, nuisance, action, treatments.read(baseline, "control"))
+        scores = contrast.score.values @ contrast.coefficients
+        columns |= {
+            "effect": contrast.predicted,
+            "score": scores.where(nuisance.had_a_chance, torch.nan),
+        }
     place = rows.place[rows.keep]
     return pd.DataFrame(
         {k: v.cpu().numpy()[place] for k, v in columns.items()}, rows.index[rows.keep]
@@ -309,6 +342,7 @@ def average_outcome(
 
     `model_only` is the share of an estimate that no comparable logged row corrects.
     """
+    refuse_instrument(analysis, "`average_outcome`")
     actions, index = Treatments.of(analysis.schema).listed(doses, with_control=True)
 
     def compute() -> Estimates:
@@ -353,9 +387,8 @@ def score(analysis: Analysis, data: Any, y: None = None) -> float:
     reference = analysis.reference(rows.log).comparable()
     weight = reference.log.weight
     baseline, gains = treatments.read(None, "control"), []
-    untreated = MeanOutcome(*baseline).score(reference)
     for action in treatments.listed(None, with_control=False)[0]:
-        scores = (MeanOutcome(*action).score(reference) - untreated).values[:, 0]
+        scores = Contrast.constant(None, reference, action, baseline).scores
         predicted = fitted.models.effect(rows.log, action, baseline)[:, 0]
         gains.append(float(weight @ (predicted * (2 * scores - predicted)) / weight.sum()))
     return float(np.mean(gains))

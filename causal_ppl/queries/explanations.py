@@ -75,11 +75,13 @@ def _explained(
     def compute() -> Summary:
         return _summary(analysis, most, pair, *_subjects(analysis, data))
 
+    if effects.is_weak(analysis):
+        raise Unavailable("The instrument is too weak to show whom the treatment affects.")
     treatments = Treatments.of(analysis.schema)
     is_plain = treatments.two_arms and pair == ((1, 0.0), (0, 0.0))
     against = "" if " vs " in str(name) else f" vs {label(treatments.control)}"
     cause = treatments.name if is_plain else f"{treatments.name} {label(name)}{against}"
-    title = f"effect of {cause} on {analysis.schema.roles.outcomes[0]}"
+    title = f"effect of {cause} on {analysis.schema.roles.measured}"
     return Explanation(title, analysis.summary(data, ("explain", most, *pair), compute), prob)
 
 
@@ -103,7 +105,7 @@ def _summary(
     analysis: Analysis, most: int, pair: tuple[Action, ...], frame: pd.DataFrame, weight: np.ndarray
 ) -> Summary:
     mixture, subjects = effects.mixture_of(analysis), effects.subjects(analysis, frame)[0]
-    sides = [subjects.given(*action) for action in pair]
+    sides = analysis.fitted.models.sides(subjects, *pair)
     effect, weight = mixture.moments(*sides)[0].cpu().numpy(), weight / weight.sum()
     variance = weight @ (effect - weight @ effect) ** 2
     is_flat = variance <= 1e-12 * (weight @ effect**2)

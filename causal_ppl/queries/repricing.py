@@ -15,6 +15,12 @@ def repriced(analysis: PolicyAnalysis, asked: Goal) -> PolicyAnalysis:
     decision, schema = analysis.fitted.policy.decision, analysis.schema
     require_present_format(analysis, "repriced")
     goal, kept = repricing.goal_beside(decision, asked)
+    for name, follow_up in asked.follow_ups.items():
+        if follow_up != schema.roles.follow_up(name):
+            raise ValueError(
+                f"The effect on {name!r} must keep the `event`, `horizon` and `measure` that it "
+                "was fitted with. Refit to change them."
+            )
     amounts = tuple(cost.amount for cost in goal.costs)
     schema = replace(schema, roles=replace(schema.roles, costs=amounts))
     charges = plans.option_charges(amounts, schema.actions)

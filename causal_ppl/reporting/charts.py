@@ -131,6 +131,15 @@ def dose_response(ax: "Axes", table: pd.DataFrame, y: str) -> "Axes":
     return _finish(ax, "Dose response", table.index.name, y)
 
 
+def survival(ax: "Axes", table: pd.DataFrame) -> "Axes":
+    name, arms = table.index.names[0], table.index.get_level_values(0)
+    for place, arm in enumerate(arms.unique()):
+        rows = table[arms == arm].droplevel(0)
+        _band(ax, rows.index, rows, f"C{place}", _key(f"{name} = {label(arm)}"))
+    ax.set_xlim(left=0)
+    return _finish(ax, "Adjusted survival", "time", "chance of no event yet")
+
+
 def doses(ax: "Axes", table: pd.DataFrame) -> "Axes":
     place = np.arange(len(table))
     ax.bar(place - 0.2, table.logged, 0.4, color=GREY, label="logged")

@@ -23,23 +23,33 @@ class Effects:
     formula: Formula
     dose: tuple[pd.DataFrame, pd.DataFrame | None] | None  # the response, and its average slope
     groups: tuple[pd.DataFrame, pd.DataFrame] | None  # their effects, and their differences
+    outcome: str
+    survival: pd.DataFrame | None
 
     def sentences(self, prob: float) -> Iterator[str]:
-        outcome, slope = self.formula.outcome, self.dose[1] if self.dose else None
+        outcome, slope = self.outcome, self.dose[1] if self.dose else None
         if slope is not None:
             yield findings.trend(slope, outcome, prob)
         yield from findings.average_effects(self.averages, outcome, self.control, prob)
+        if "compliers" in self.averages:
+            yield findings.compliers(self.averages.iloc[0])
         if self.groups:
             yield findings.group_differences(*self.groups, prob)
 
     def sections(self) -> Iterator[Section]:
         yield from map(_in_short, self.explanations)
         yield self._averages()
+        if self.survival is not None:
+            text = (
+                "The share with no event yet, had everyone been treated alike, adjusted for the "
+                "covariates and for censoring. Each band is for one time at a time."
+            )
+            yield Section("Survival", text, [Picture.of(charts.survival, self.survival)])
         if self.groups:
             yield self._groups(*self.groups)
 
     def _averages(self) -> Section:
-        table, outcome = self.averages, self.formula.outcome
+        table, outcome = self.averages, self.outcome
         treatment, details = table.index.name, {}
         named = table.rename(lambda value: f"{treatment} = {findings.label(value)}")
         # One interval is said better by its sentence.
@@ -60,7 +70,7 @@ class Effects:
         return Section(
             title,
             "The same estimate within each group.",
-            [group_forest(shown, title, f"effect on {self.formula.outcome}")],
+            [group_forest(shown, title, f"effect on {self.outcome}")],
             table,
             {"Each group less all the others": differences},
         )
@@ -69,7 +79,7 @@ class Effects:
         formula, root = self.formula, program_tree(self.formula)
         return Section(
             "The best program",
-            "The likeliest single formula for the outcome. Each subject's effect is an average "
+            "The likeliest single formula. Each subject's effect is an average "
             "over many such formulas; stability is the weight of those that have a given part.",
             [Picture.of(charts.tree, root, size=charts.tree_size(root))],
             details={"Stability of its parts": formula.stability} if len(formula.stability) else {},
@@ -92,7 +102,7 @@ def _in_short(explanation: Explanation) -> Section:
 
 def effect_report(found: Effects, pareto_k: float, model_means: object, checks: Checks) -> Report:
     return checks.report(
-        f"The effect of {found.averages.index.name} on {found.formula.outcome}",
+        f"The effect of {found.averages.index.name} on {found.outcome}",
         "the effect",
         [*found.sentences(checks.prob)],
         [*findings.disagreement(found.averages, model_means), *findings.rough_posterior(pareto_k)],

@@ -48,7 +48,7 @@ def listed(values: Iterable[Any], between: str = ", ") -> str:
 
 
 def interval_of(row: Any, prob: float) -> str:
-    if not math.isfinite(row.sd):
+    if not math.isfinite(row.sd) or row.upper - row.lower == math.inf:
         return "the log supports no interval"
     df = getattr(row, "df", math.inf)
     few = f", on {df:.0f} degrees of freedom" if df < FEW_DF else ""
@@ -81,6 +81,13 @@ def average_effects(
             -1: f"{change} lowers {outcome}: the average effect is {size} ({interval}).",
             0: f"{change} has no clear effect on {outcome}: {size} on average ({interval}).",
         }[direction_of(row)]
+
+
+def compliers(row: pd.Series) -> str:
+    return (
+        f"Compliers, whose treatment follows the instrument, are {percent(max(row.compliers, 0))} "
+        f"of subjects (standard error {100 * row.compliers_sd:.2g} points)."
+    )
 
 
 def trend(slope: pd.DataFrame, outcome: Hashable, prob: float) -> str:

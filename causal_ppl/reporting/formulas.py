@@ -18,6 +18,7 @@ from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.models.expressions import Part, Sum, bracketed, number
 from causal_ppl.models.factors import Rule, rule_text
 from causal_ppl.models.families import Family, Saturating
+from causal_ppl.models.hazard import Hazard
 from causal_ppl.models.primitive import Primitive, View
 from causal_ppl.models.printing import printed
 from causal_ppl.models.program import Program
@@ -73,13 +74,15 @@ class Formula:
     names: Names
     outcome: str
     treatments: Treatments | None = None
+    is_instrumented: bool = False
 
     @classmethod
     def of(
         cls, models: Models, schema: Schema, outcome: int = 0, treatments: Treatments | None = None
     ) -> Formula:
         names = replace(schema.names, propensities=models.logging.feature_range())
-        return cls(models.outcomes[outcome], names, str(schema.roles.outcomes[outcome]), treatments)
+        mixture, roles = models.outcomes[outcome] if outcome else models.main, schema.roles
+        return cls(mixture, names, str(roles.outcomes[outcome]), treatments, bool(roles.take_up))
 
     @property
     def program(self) -> Program:
@@ -88,7 +91,7 @@ class Formula:
     @property
     def has_effect(self) -> bool:
         """Whether any part of the program depends on the treatment."""
-        return self.program.root.reads_action
+        return self.program.root.reads_action or self.is_instrumented
 
     @cached_property
     def _terms(self) -> tuple[Terms, Terms]:
@@ -109,6 +112,8 @@ class Formula:
         if isinstance(family, Saturating):
             span = Feature(self.outcome, center=family.low, scale=family.high - family.low)
             outcome = f"{bracketed(span.offset_text(0))} / {number(span.scale)}"
+        if self.is_instrumented:
+            return f"effect on {outcome} among compliers"
         return f"{family.link}({outcome})" if family.link else outcome
 
     def _text(self, title: str, parts: Sequence[Part], terms: Terms) -> Text:
@@ -120,6 +125,8 @@ class Formula:
         notes += [call.note for term in inside for call in term.calls]
         if family.link == "log":
             notes.append(f"{self.title} levels off at {number(family.center + family.ceiling)}.")
+        if isinstance(family, Hazard):
+            notes.append("It is relative to a baseline that varies with time. Higher means sooner.")
         return Text("\n".join([f"{title} =", shown, *filter(None, dict.fromkeys(notes))]))
 
     def __repr__(self) -> str:
@@ -132,6 +139,8 @@ class Formula:
     @cached_property
     def _effect(self) -> Terms:
         assert self.treatments is not None
+        if self.is_instrumented:
+            return self._terms[0]
         acting, treatments = self._terms[1], self.treatments
         option, dose = treatments.read(None, "control")
         control = given(acting, {TREATED: option, DOSE: dose}, self._against)
@@ -153,6 +162,8 @@ class Formula:
     @property
     def effect(self) -> Text:
         """The effect's own formula: the program, less the program at the control."""
+        if self.is_instrumented:
+            return Text(self)
         assert self.treatments is not None
         against = f" against {self._against}" * (not self.treatments.two_arms)
         parts = printed(self._effect, self.names).parts
@@ -181,7 +192,7 @@ class Formula:
             parts = [(str(shown), _kind(node))]
             if isinstance(node, Rules):
                 parts = [(rule_text(rule, self.names), _outline(rule)) for rule in node.rules]
-            part = "effect" if node.reads_action else "baseline"
+            part = "effect" if node.reads_action or self.is_instrumented else "baseline"
             rows += [(text, part, round(shares[key], 6)) for text, key in parts if text != "0"]
         return pd.DataFrame(rows, columns=["term", "part", "stability"]).set_index("term")
 

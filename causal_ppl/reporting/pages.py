@@ -81,6 +81,7 @@ class Report:
         findings: What was found.
         threats: What the checks hold against that.
         assurances: What was checked and gave no cause for doubt, and what cannot be checked.
+        assumptions: What censoring, missing outcomes or an instrument add to that.
     """
 
     title: str
@@ -89,6 +90,7 @@ class Report:
     assurances: Sequence[str]
     sections: Sequence[Section]
     choices: Mapping[str, object]
+    assumptions: Sequence[str] = ()
 
     @property
     def html(self) -> str:
@@ -103,7 +105,8 @@ class Report:
 
     def __repr__(self) -> str:
         threats = [f"Caution: {threat}" for threat in self.threats]
-        return "\n".join([self.title, *self.findings, *threats, *self.assurances])
+        assumed = [f"Assumed: {assumption}" for assumption in self.assumptions]
+        return "\n".join([self.title, *self.findings, *threats, *self.assurances, *assumed])
 
 
 def card(

@@ -35,6 +35,8 @@ def _of_part(part: Part) -> Branch:
 def program_tree(formula: Formula) -> Branch:
     """The outcome, then the parts that ignore the treatment and the parts that read it."""
     baseline, effect = formula.sums
+    if formula.is_instrumented:
+        return _branch(formula.title, [*map(_of_part, baseline.parts)])
     acting = [*map(_of_part, effect.parts)] or [Branch("no effect")]
     children = _branch("baseline", [*map(_of_part, baseline.parts)]), _branch("treatment", acting)
     return Branch(formula.title, children)

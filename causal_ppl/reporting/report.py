@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import pandas as pd
 
 from causal_ppl.diagnostics.contrasts import Unavailable
+from causal_ppl.frames.schema import Roles
 from causal_ppl.inference.assignment.overlap import POOR_OVERLAP
 from causal_ppl.inference.policy.curves import Curves
-from causal_ppl.reporting import charts, findings
+from causal_ppl.reporting import assumptions, charts, findings
 from causal_ppl.reporting.pages import MOST_TABLE_ROWS, Picture, Report, Section
 from causal_ppl.reporting.policy_findings import Outcome
 
@@ -28,6 +29,7 @@ class Checks:
     notes: Sequence[str]
     choices: Mapping[str, object]
     prob: float
+    roles: Roles
 
     def report(
         self, title: str, subject: str, found: list[str], cautions: list[str], first: list[Section]
@@ -43,7 +45,8 @@ class Checks:
             self._confounding(subject),
         ]
         threats += [*cautions, *self.notes]
-        return Report(title, found, threats, assurances, sections, self.choices)
+        assumed = [*assumptions.of_design(self.roles)]
+        return Report(title, found, threats, assurances, sections, self.choices, assumed)
 
     def _verdicts(self) -> tuple[list[str], list[str]]:
         overlap, balance = (
@@ -65,10 +68,7 @@ class Checks:
         if isinstance(self.sensitivity, pd.DataFrame):
             fragile, text = findings.confounding(self.sensitivity)
             (threats if fragile else assurances).append(text)
-        assurances.append(
-            "No check can show that the covariates come before treatment, or that they hold every "
-            "common cause of treatment and outcome. The results assume both."
-        )
+        assurances.append(assumptions.unconfounded(self.roles))
         return threats, assurances
 
     def _variation(self, subject: str) -> Section:

@@ -27,7 +27,8 @@ class SavedModel:
         return cls(estimator, settings, fitted, _probes(fitted))
 
     def computes_as_saved(self) -> bool:
-        fits = [fit for m in self.fitted.models.outcomes for fit in (*m.fits, m.best)]
+        models = self.fitted.models
+        fits = [fit for m in (models.main, *models.outcomes) for fit in (*m.fits, m.best)]
         if any(fit.covariance.shape != (fit.program.size, len(fit.mean)) for fit in fits):
             return False
         now = _probes(self.fitted)

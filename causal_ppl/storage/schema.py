@@ -16,6 +16,7 @@ from causal_ppl.frames.covariates import Covariates, LevelEncoder, NumberEncoder
 from causal_ppl.frames.doses import Doses
 from causal_ppl.frames.features import Feature
 from causal_ppl.frames.fingerprints import Fingerprint
+from causal_ppl.frames.follow_up import FollowUp
 from causal_ppl.frames.gaps import Gap
 from causal_ppl.frames.groupings import Grouping
 from causal_ppl.frames.restrictions import Quota
@@ -29,6 +30,7 @@ from causal_ppl.inference.assignment.region import Region
 from causal_ppl.inference.ensemble.mixture import Mixture, Refit
 from causal_ppl.inference.ensemble.pooling import Member
 from causal_ppl.inference.ensemble.projection import Summary
+from causal_ppl.inference.estimation.complier_models import ComplierModels
 from causal_ppl.inference.estimation.estimates import Estimates
 from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.inference.fitted import Fitted, FittedPolicy
@@ -65,7 +67,10 @@ RECORDS: dict[str, tuple[type, str]] = {
     "effect_fit": (Fitted, _FIT),
     "policy_fit": (FittedPolicy, f"{_FIT} policy"),
     "fingerprint": (Fingerprint, "bits chance total"),
-    "estimates": (Estimates, "index estimate sd df bounds multiplicative=positive columns=extra"),
+    "estimates": (
+        Estimates,
+        "index estimate sd df bounds multiplicative=positive columns=extra denominator",
+    ),
     "explanation": (Summary, "parts estimate sd stability fidelity spread"),
     "step": (Step, "bins inside"),
     "slope": (Slope, "source side origin fill limits note"),
@@ -76,8 +81,10 @@ RECORDS: dict[str, tuple[type, str]] = {
     "roles": (
         Roles,
         "covariates outcomes treatment control dose candidate candidate_features weights cluster "
-        "propensity candidate_propensity dose_propensity costs subject policy_covariates",
+        "propensity candidate_propensity dose_propensity costs subject policy_covariates "
+        "follow_ups missing_at_random take_up",
     ),
+    "follow_up": (FollowUp, "outcome event horizon measure"),
     "covariates": (Covariates, "encoders left_out gaps"),
     "gap": (Gap, "left right slope kinds"),
     "grouping": (Grouping, "source part zone common size hidden"),
@@ -89,6 +96,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "doses": (Doses, "feature values lower upper nodes shares median"),
     # Predicting
     "models": (Models, "assignment=logging outcomes"),
+    "complier_models": (ComplierModels, "assignment=logging outcomes complier share pilot is_weak"),
     "assignment": (
         LoggingPolicy,
         "treated_share arm option dose doses ranges uniform_dose exclusions traits knots",
@@ -98,7 +106,8 @@ RECORDS: dict[str, tuple[type, str]] = {
     "dose_ranges": (DoseRanges, "column level low high"),
     "ensemble": (
         Mixture,
-        "family fits weights members best chains refits variance_factor shift refit_share zeros",
+        "family fits weights members best chains refits variance_factor shift refit_share zeros "
+        "loss",
     ),
     "zeros": (Zeros, "options dose"),
     "refit": (Refit, "program mean weight rules"),
@@ -119,6 +128,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "bernoulli": (families.Bernoulli, _FAMILY),
     "count": (families.Count, _FAMILY),
     "amount": (families.Amount, f"{_FAMILY} dispersion"),
+    "hazard": (models.Hazard, f"{_FAMILY} knots cumulative measure"),
     "grammar": (models.Grammar, "name extra without"),
     # Deciding
     "trained_policy": (TrainedPolicy, "models decision actions=action_set constants columns"),
@@ -133,7 +143,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "posted_prices": (PostedPrices, "gradient net prices has_twins"),
     "policy": (models.Policy, "inputs factors hidden sparsity"),
     "goal": (models.Goal, "objective sign outcomes costs"),
-    "effect": (models.Effect, "outcome per"),
+    "effect": (models.Effect, "outcome per event horizon measure"),
     "cost": (models.Cost, "amount"),
     "operation": (Operation, "symbol left right"),
 }

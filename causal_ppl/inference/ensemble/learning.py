@@ -8,6 +8,7 @@ from tqdm.auto import tqdm
 
 from causal_ppl.frames.log import Log
 from causal_ppl.inference.ensemble.family_choice import finished, saturating, with_own_noise
+from causal_ppl.inference.ensemble.losses import fit_loss
 from causal_ppl.inference.ensemble.mixture import Mixture
 from causal_ppl.inference.ensemble.model_averaging import MOST_BASE_MODELS, average, single
 from causal_ppl.inference.ensemble.pooling import member_program
@@ -59,6 +60,21 @@ def synthesise(
     The main fit also learns how the noise varies, and prunes its best program for a reader.
     """
     everything = Likelihood.of(log, y, family)
+    mixture = _searched(everything, y[~y.isnan()], recipe, rng, parents, like, is_main, bar)
+    return replace(mixture, loss=fit_loss(log, y, family, rng))
+
+
+def _searched(
+    everything: Likelihood,
+    y: Tensor,
+    recipe: Recipe,
+    rng: np.random.Generator,
+    parents: tuple[int, ...],
+    like: Mixture | None,
+    is_main: bool,
+    bar: tqdm | None,
+) -> Mixture:
+    log, family = everything.log, everything.family
     scorer = prepare(everything.sample(SECOND_ROWS), recipe, parents, rng)
     if recipe.program is not None:
         fit = scorer.rules.scored(_fixed(recipe.program, scorer, everything, rng))
@@ -76,7 +92,8 @@ def synthesise(
         found, scorer = searched_with_levels(search, scorer, everything, rng, bar)
         sample = scorer.rules.likelihood
         if is_main and (linked := saturating(found[0], scorer, y, recipe, parents, rng)):
-            return synthesise(log, y, linked, recipe, rng, parents=parents, is_main=True, bar=bar)
+            everything = Likelihood.of(log, y, linked)
+            return _searched(everything, y, recipe, rng, parents, None, True, bar)
         if is_main and (judged := with_own_noise(found[0], sample, rng)):
             family = judged
             everything, sample = (replace(part, family=family) for part in (everything, sample))

@@ -48,6 +48,7 @@ class Mixture:
     shift: tuple[float, float] = (0.0, 0.0)  # added to the treated rows' means, and its sd
     refit_share: float = REFIT_SHARE
     zeros: Zeros | None = None  # needs a link
+    loss: Mixture | None = None  # of who responds, or of the time to censoring
 
     @property
     def own_share(self) -> float:
@@ -91,7 +92,7 @@ class Mixture:
         width = max(jacobians.width(part.program) for part in self.components)
         return torch.cat([self.mean(log[rows].inputs()) for rows in chunks(len(log), width)])
 
-    def moments(self, log: Log, baseline: Log | None = None, bar: tqdm | None = None) -> Moments:
+    def moments(self, log: Log, baseline: Log | None = None, *, bar: tqdm | None = None) -> Moments:
         """Each row's mean and variance of the expected outcome, less the baseline's.
 
         The variance is the posterior's on all rows, plus the refits' mean square deviation.

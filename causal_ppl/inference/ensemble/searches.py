@@ -10,7 +10,8 @@ from tqdm.auto import tqdm
 from causal_ppl.frames.anonymity import outer_bounds
 from causal_ppl.frames.features import DOSE
 from causal_ppl.frames.log import Log
-from causal_ppl.inference.ensemble.model_averaging import MOST_BASE_MODELS
+from causal_ppl.inference.ensemble.mixture import Mixture
+from causal_ppl.inference.ensemble.model_averaging import MOST_BASE_MODELS, single
 from causal_ppl.inference.fitting.gauss_newton import (
     LAST_STEPS,
     WARM_STEPS,
@@ -18,6 +19,7 @@ from causal_ppl.inference.fitting.gauss_newton import (
     Start,
 )
 from causal_ppl.inference.search.astar import MARGIN
+from causal_ppl.inference.search.column_selection import predictors
 from causal_ppl.inference.search.expansion import MAX_ROUNDS, Hole, Node, Tree, opening
 from causal_ppl.inference.search.level_fitting import with_levels, with_needed_levels
 from causal_ppl.inference.search.level_screening import Term
@@ -29,7 +31,7 @@ from causal_ppl.inference.search.scoring import HOPELESS, Scorer, shape_of
 from causal_ppl.inference.search.wide_networks import LEAST_ROWS
 from causal_ppl.models.factors import IF_CONTROL, IF_TREATED, Rule
 from causal_ppl.models.families import Family
-from causal_ppl.models.grammar import Grammar, Setting
+from causal_ppl.models.grammar import Grammar, Setting, single_index
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.primitive import Positions, Primitive
 from causal_ppl.models.program import Program
@@ -84,12 +86,33 @@ def prepare(
 
 def affine_and_rules(log: Log, y: Tensor, family: Family, rng: np.random.Generator) -> Fit:
     """The opening program alone, with any levels, for a quantity that no action changes."""
-    blind = replace(log.given(0), cluster=None, options=log.options[:1, :2], propensity=None)
-    everything = Likelihood.of(blind, y, family)
+    blind = replace(log.blind(), cluster=None)
+    return _opening_with_rules(Likelihood.of(blind, y, family), rng)
+
+
+def quick_model(
+    log: Log, y: Tensor, family: Family, rng: np.random.Generator, curved: bool = False
+) -> Mixture:
+    """The same for a quantity that the action may change, to serve as a nuisance model.
+
+    A `curved` one may also have a smooth function of one weighted sum of the covariates.
+    """
+    fit = _opening_with_rules(Likelihood.of(log, y, family), rng, curved)
+    return replace(single(fit, family), members=())
+
+
+def _opening_with_rules(
+    everything: Likelihood, rng: np.random.Generator, curved: bool = False
+) -> Fit:
     scorer = prepare(everything.sample(SECOND_ROWS), Recipe(max_depth=3), (), rng)
 
     def search(scorer: Scorer) -> list[Fit]:
-        return Tree((), everything).best_fits([opening(scorer)])
+        roots = [opening(scorer)]
+        if curved and scorer.setting.covariates:
+            columns = predictors(roots[0].fit, len(scorer.setting.covariates))
+            program = roots[0].fit.program.plus(single_index(columns))
+            roots.append(Node(scorer.train(program, roots[0].fit.start), scorer))
+        return Tree((), everything).best_fits(roots)
 
     found, scorer = searched_with_levels(search, scorer, everything, rng, None)
     return on_all_rows(found, scorer, everything, None)[0][0]

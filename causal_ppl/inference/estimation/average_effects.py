@@ -1,7 +1,8 @@
 """Doubly robust average outcomes and effects, overall and by group."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -81,22 +82,35 @@ def effect_differences(
     reference: int | None,
 ) -> Estimates:
     """Each group's effect less that of one group, or of all the other rows."""
-    weight, untreated, estimates = nuisance.log.weight, baseline.score(nuisance), []
-    others = [code for code in range(len(groups.labels)) if code != reference]
-    for estimand in estimands:
-        sides = estimand.score(nuisance), untreated
+    untreated = baseline.score(nuisance)
+    effects = [partial(mean_effect, (own.score(nuisance), untreated)) for own in estimands]
+    return differences(effects, nuisance.log.weight, index, groups, reference)
+
+
+def differences(
+    effects: Sequence[Callable[[Tensor], Estimate]],
+    weight: Tensor,
+    index: pd.Index,
+    groups: Groups,
+    reference: int | None,
+) -> Estimates:
+    """Of effects that are given as functions of the rows' weights."""
+    others, estimates = [code for code in range(len(groups.labels)) if code != reference], []
+    for effect in effects:
         for code in others:
             rest = groups.codes != code if reference is None else groups.codes == reference
-            effects = [_mean_effect(sides, weight * own) for own in (groups.codes == code, rest)]
-            estimates.append(effects[0] - effects[1])
+            estimates.append(effect(weight * (groups.codes == code)) - effect(weight * rest))
     found = Estimates.of(estimates, crossed(index, groups.labels[others]))
     # Each of two groups against the other is one test.
-    tests = len(estimands) * (1 if len(groups.labels) == 2 else len(others))
+    tests = len(effects) * (1 if len(groups.labels) == 2 else len(others))
     return replace(found, extra={"p_value": (found.p_value * tests).clip(max=1)})
 
 
-def _mean_effect(sides: Sequence[Score], weight: Tensor) -> Estimate:
-    return _if_supported(sides[0].mean(weight) - sides[1].mean(weight), sides, weight)
+def mean_effect(
+    sides: Sequence[Score], weight: Tensor, coefficients: Sequence[float] = (1.0,)
+) -> Estimate:
+    given, other = (side.mean(weight, coefficients) for side in sides)
+    return _if_supported(given - other, sides, weight)
 
 
 def _if_supported(estimate: Estimate, sides: Sequence[Score], weight: Tensor) -> Estimate:
@@ -104,8 +118,9 @@ def _if_supported(estimate: Estimate, sides: Sequence[Score], weight: Tensor) ->
     if not unseen > MOSTLY_MODEL or sides[0].nuisance.models[0].logging.doses:
         return estimate
     warn(
-        f"{unseen:.0%} of an average is for subjects who almost never got one of the arms, so it "
-        "has no interval. See overlap(), or use average_effect(target='overlap')."
+        f"{unseen:.0%} of an average is for subjects who almost never got one of the arms, or "
+        "whose outcomes were almost never seen, so it has no interval. See overlap(), or use "
+        "average_effect(target='overlap')."
     )
     return estimate.unbounded()
 

@@ -21,7 +21,8 @@ def with_clear_effect(
     mixture: Mixture, nuisance: Nuisance, treatments: Treatments, log: Log
 ) -> Mixture:
     """Pruning asks more of an effect than a test does. Where the test finds one, it is undone."""
-    if mixture.best.program.root.reads_action or not _is_clear(nuisance.comparable(), treatments):
+    is_kept = mixture.best.program.root.reads_action or not log.treated.any()
+    if is_kept or not _is_clear(nuisance.comparable(), treatments):
         return mixture
     best = member_fit(mixture, 0, Likelihood.of(log, log.y[:, 0], mixture.family))
     return replace(mixture, best=best)

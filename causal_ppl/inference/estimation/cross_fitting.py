@@ -35,7 +35,7 @@ def cross_fit(
 
 def _refit(learner: Learner, log: Log, rows: Tensor, seed: int) -> Models:
     part = replace(log[rows], propensity=None)
-    return learner.with_users(learner.fit(part, seed)[0], part, seed)
+    return learner.with_users(learner.fit(part, seed), part, seed)
 
 
 def stack(nuisance: Nuisance) -> Nuisance:
@@ -49,5 +49,5 @@ def stack(nuisance: Nuisance) -> Nuisance:
         chance, alone = models.logging.treated(log), models.users.alone()
         return [outcomes, alone.outcomes(log, outcomes), chance, alone.treated(log, chance)]
 
-    shares = best_shares(nuisance.log, *nuisance.each(predictions))
+    shares = best_shares(replace(nuisance.log, y=nuisance.y), *nuisance.each(predictions))
     return replace(nuisance, models=tuple(m.with_shares(shares) for m in nuisance.models))

@@ -32,6 +32,7 @@ class MeanOutcome:
             planned = log.given(plan.option[rows], plan.dose[rows])
             chances, is_open = (raw[rows], clipped[rows]), nuisance.had_a_chance[rows]
             matches = Matches.of(models.logging, log, planned, chances, is_open)
+            matches = matches._replace(supported=matches.supported * models.followed(planned))
             error, far = torch.zeros_like(log.y), matches.supported < NEARLY_SUPPORTED
             if far.any():
                 spreads = [mixture.moments(planned[far])[1].sqrt() for mixture in models.outcomes]
@@ -73,7 +74,7 @@ class LoggedOutcome:
     def score(self, nuisance: Nuisance) -> Score:
         ones, residual = torch.ones_like(nuisance.log.weight), nuisance.residual
         correction = Correction(ones, residual, ones, torch.zeros_like(residual), ones > 0)
-        return Score(nuisance, nuisance.log.y - residual, (correction,), _bounds(nuisance))
+        return Score(nuisance, nuisance.y - residual, (correction,), _bounds(nuisance))
 
 
 def _bounds(nuisance: Nuisance) -> tuple[Bounds, ...]:

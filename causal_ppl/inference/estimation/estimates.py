@@ -139,6 +139,9 @@ class Estimates:
     positive: bool = False  # the error is multiplicative, as for a ratio
     extra: dict[str, np.ndarray] = field(default_factory=dict)
     parts: np.ndarray | None = None  # influences by groups of units; never saved
+    # For Fieller's intervals of ratios: each one's covariance with its denominator's relative
+    # error, and that error's variance.
+    denominator: np.ndarray | None = None
 
     @classmethod
     def of(cls, estimates: Sequence[Estimate], index: pd.Index) -> Estimates:
@@ -151,12 +154,18 @@ class Estimates:
     def table(self, prob: float) -> pd.DataFrame:
         check_prob(prob)
         tail = (1 + prob) / 2
-        margin = self.sd * (
-            special.ndtri(tail) if self.df is None else special.stdtrit(self.df, tail)
-        )
-        lower, upper = self._shifted(-margin), self._shifted(margin)
+        z = special.ndtri(tail) if self.df is None else special.stdtrit(self.df, tail)
+        lower, upper = map(self._shifted, self._margins(z))
         columns = {"estimate": self.estimate, "sd": self.sd, "lower": lower, "upper": upper}
         return pd.DataFrame(columns | self.extra, index=self.index)
+
+    def _margins(self, z: Any) -> tuple[np.ndarray, np.ndarray]:
+        if self.denominator is None:
+            return -z * self.sd, z * self.sd
+        lean, room = z**2 * self.denominator[0], 1 - z**2 * self.denominator[1]
+        with np.errstate(all="ignore"):
+            reach = np.where(room > 0, np.sqrt(lean**2 + room * (z * self.sd) ** 2), np.inf)
+            return (-lean - reach) / np.abs(room), (-lean + reach) / np.abs(room)
 
     def table_with_df(self, prob: float) -> pd.DataFrame:
         """With Student's degrees of freedom as a last column, if any are few."""

@@ -54,8 +54,21 @@ class Nuisance:
         return [(result.t() / counts).t() for result in results]
 
     @cached_property
+    def _outcomes(self) -> list[Tensor]:
+        def of_fold(models: Models, log: Log, _: Tensor) -> list[Tensor]:
+            y = models.completed(log)
+            return [y, y - models.stacked(log)]
+
+        return self.each(of_fold)
+
+    @property
+    def y(self) -> Tensor:
+        """The outcomes, completed where they were censored or missing."""
+        return self._outcomes[0] if self.models[0].outcomes else self.log.y
+
+    @property
     def residual(self) -> Tensor:
-        return self.each(lambda models, log, _: [log.y - models.stacked(log)])[0]
+        return self._outcomes[1]
 
     @cached_property
     def rare_events(self) -> RareEvents:
@@ -140,7 +153,7 @@ class Nuisance:
         residual = gains = log.y[:, :0]
         if self.models[0].outcomes:
             residual = (self.residual + self.logged_roughness) / self.noise
-            gains = self.gains(log.y - self.residual)
+            gains = self.gains(self.y - self.residual)
         evenness = evenness * self.had_a_chance
         return Balancer(log, doses, self.confounding_levels, evenness, residual, gains)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from causal_ppl.models.families import Bernoulli, Family
+from causal_ppl.models.families import Family
 
 # The rule of three: rows with no event rule out, at 95%, only rates that would have given three.
 UNSEEN_EVENTS = 3.0
@@ -21,13 +21,12 @@ class RareEvents:
 
     @classmethod
     def of(cls, y: Tensor, families: Sequence[Family]) -> RareEvents:
+        y = torch.stack([f.known_part(own) for f, own in zip(families, y.T, strict=False)], 1)
         departure = y - y.median(0).values
         occurred = departure != 0
         size = (departure.square().sum(0) / occurred.sum(0)).sqrt()
-        # With no event at all, nothing says how large one would be, unless it is 1 by definition.
-        unknown = size.new_tensor(
-            [1.0 if isinstance(f, Bernoulli) else torch.inf for f in families]
-        )
+        # With no event at all, only the outcome's range says how large one could be.
+        unknown = size.new_tensor([family.bounds[1] - family.bounds[0] for family in families])
         size = size.where(occurred.any(0), unknown)
         return cls(occurred.double(), size.where(2 * occurred.sum(0) <= len(y), 0.0))
 

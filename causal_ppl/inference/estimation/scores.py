@@ -90,8 +90,9 @@ class Score:
         return replace(self, plug_in=plug_in, corrections=corrections, population=population)
 
     def mean(self, weight: Tensor, coefficients: Sequence[float] = (1.0,)) -> Estimate:
-        """The weighted mean of a combination of the quantities."""
+        """The weighted mean of a combination of the quantities; by default, of the first."""
         cluster, values = self.nuisance.log.cluster, self.values
+        coefficients = [*coefficients, *[0.0] * (values.shape[1] - len(coefficients))]
         scores = values @ values.new_tensor(coefficients)
         estimate = Estimate.mean(scores, weight, cluster, self.population)
         share = weight / (weight * self.population).sum()

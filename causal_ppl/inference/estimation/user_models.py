@@ -58,7 +58,7 @@ class UserModels:
             parts.append(action[:, self.acting])
         return np.column_stack(parts)
 
-    def fit(self, log: Log, outcomes: int, seed: int) -> UserFits:
+    def fit(self, log: Log, y: Tensor, seed: int) -> UserFits:
         def fitted(model: Any, target: Tensor, with_action: bool) -> Any:
             if model is None:
                 return None
@@ -66,16 +66,17 @@ class UserModels:
             settings = model.get_params()
             unseeded = [k for k in settings if k.endswith("random_state") and settings[k] is None]
             model.set_params(**dict.fromkeys(unseeded, seed % 2**31))
-            weight = (log.weight / log.weight.mean()).cpu().numpy()
+            rows, target = log[~target.isnan()], target[~target.isnan()]
+            weight = (rows.weight / rows.weight.mean()).cpu().numpy()
             weighs = weight.min() < weight.max() and has_fit_parameter(model, "sample_weight")
             extras = {"sample_weight": weight} if weighs else {}
-            return model.fit(self.table(log, with_action), target.cpu().numpy(), **extras)
+            return model.fit(self.table(rows, with_action), target.cpu().numpy(), **extras)
 
         return UserFits(
             self,
-            tuple(fitted(self.outcome, y, True) for y in log.y.T[:outcomes]),
+            tuple(fitted(self.outcome, own, True) for own in y.T),
             fitted(self.propensity, log.treated.long(), False),
-            (log.y.new_zeros(outcomes), 0.0),
+            (log.y.new_zeros(y.shape[1]), 0.0),
         )
 
 

@@ -107,7 +107,8 @@ class Recorder:
         whole = replace(self.decision.value_model, models=models)
         featured = models.logging.with_features(log)
         parts = torch.arange(len(log), device=log.x.device).split(4_096)
-        residual = log.y - torch.cat([whole.logged_level(featured[rows]) for rows in parts])
+        level = torch.cat([whole.logged_level(featured[rows]) for rows in parts])
+        residual = models.completed(featured) - level
         acted = log.weight * inverse * (control == 0) * (not whole.treats_everyone)
         mean = acted @ residual / acted.sum().clamp(min=1e-300)
         return mean, residual - mean * (control == 0)[:, None]

@@ -192,6 +192,7 @@ class PolicyLearner:
         Each row gets another row's action, so that the omitted covariates no longer confound.
         """
         log = log.sample(PROJECTED_ROWS, rng)
+        log = replace(log, y=models.completed(log))
         first, second = log.shuffle(rng), log.shuffle(rng)
         swapped = log[first].given(log.option[second], log.dose[second])
         predicted, fitted = models.predict(swapped), models.predict(log)
@@ -220,7 +221,9 @@ class PolicyLearner:
         constants, units = survey_constants(value_model, few, action_set, goal)
         # An outcome's typical effect is at least the smallest that these rows could have shown.
         least = torch.full_like(units, 1e-4)
-        least[: few.y.shape[1]] = few.y.std(0).cpu() / len(subjects) ** 0.5
+        pairs = zip(self.learner.families, few.y.T, strict=True)
+        sizes = torch.stack([family.known_part(y) for family, y in pairs], 1).std(0)
+        least[: len(sizes)] = sizes.cpu() / len(subjects) ** 0.5
         units = torch.maximum(units, least)
         sparsity, chain = LASSO * len(subjects) ** 0.5, self._chain(action_set)
         policy, flat = (

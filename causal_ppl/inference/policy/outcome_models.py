@@ -13,12 +13,14 @@ from causal_ppl.inference.ensemble.family_choice import with_own_noise
 from causal_ppl.inference.ensemble.learning import synthesise
 from causal_ppl.inference.ensemble.mixture import Mixture, Refit
 from causal_ppl.inference.ensemble.searches import FIRST_ROWS, Recipe, prepare
+from causal_ppl.inference.estimation.completion import completed
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit
 from causal_ppl.inference.fitting.tower_training import MEMBERS, train_towers, untrained_towers
 from causal_ppl.inference.search.column_selection import NETWORK_COLUMNS
 from causal_ppl.inference.search.expansion import opening
 from causal_ppl.models.families import Amount, Family
+from causal_ppl.models.hazard import Hazard
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.program import Program
 from causal_ppl.models.zeros import Zeros
@@ -46,8 +48,9 @@ class OutcomeLearner:
 
         No prediction can then be negative, and so pay for other rows out of a budget.
         """
+        log = log[~log.y[:, self.column].isnan()]
         y = log.y[:, self.column]
-        if y.min() < 0 or y[~log.treated].any() or not y.any():
+        if isinstance(self.family, Hazard) or y.min() < 0 or y[~log.treated].any() or not y.any():
             return self
         learner = replace(self, zeros=Zeros.of(log, y))
         y = y[learner._uncertain(log)]
@@ -87,7 +90,8 @@ class OutcomeLearner:
         self, mixture: Mixture, log: Log, fold: Tensor, rng: np.random.Generator
     ) -> tuple[Mixture, list[Mixture]]:
         """The programs with networks beside them, and the same with weights that lack each fold."""
-        likelihood, own = self._likelihood(log, mixture.family), fold[self._uncertain(log)]
+        likelihood, modelled = self._likelihood(log, mixture.family), self._uncertain(log)
+        own = fold[modelled][~log.y[modelled, self.column].isnan()]
         parts = [
             replace(
                 mixture, fits=tuple(_without(fit, likelihood, own == k) for fit in mixture.fits)
@@ -135,7 +139,7 @@ class OutcomeLearner:
             orders = [log.shuffle(rng) for _ in range(OTHER_ACTIONS)]
             logs = [log, *(log.given(log.option[order], log.dose[order]) for order in orders)]
             gaps = torch.stack([theirs.predict(part) - ours.predict(part) for part in logs])
-            residual = log.y[:, self.column] - ours.predict(log)
+            residual = completed(ours, log, log.y[:, self.column]) - ours.predict(log)
             tables.append(torch.stack([gaps[0], gaps[1:].mean(0), residual]) * log.weight.sqrt())
         table = torch.cat(tables, 1).cpu().numpy()
         return float(np.linalg.lstsq(table[:2].T, table[2])[0][0].clip(0, MOST_SHARE))

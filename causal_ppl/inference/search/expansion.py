@@ -21,7 +21,6 @@ from causal_ppl.inference.search import column_selection
 from causal_ppl.inference.search.astar import MARGIN, Scored, search
 from causal_ppl.inference.search.scoring import Scorer, shape_of
 from causal_ppl.inference.search.wide_networks import widened
-from causal_ppl.models.grammar import Grammar
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.networks import Network
 from causal_ppl.models.operators import Add, IfThenElse
@@ -158,6 +157,4 @@ class Tree:
 
 
 def opening(scorer: Scorer) -> Node:
-    """The root: an affine baseline and each action's mean effect."""
-    plain = Grammar(without=scorer.grammar.without)
-    return Node(scorer.train(plain.start(scorer.setting)[0].base_model), scorer)
+    return Node(scorer.train(scorer.grammar.opening(scorer.setting)), scorer)
