@@ -71,7 +71,7 @@ _ADDED: dict[str, dict[str, Any]] = {
         "zeros": None,
         "loss": None,
     },
-    "action_value_model": {"shortlist": 24},
+    "action_value_model": {"shortlist": 24, "finalists": None},
     "action_set": {"stock": None},
     "format_1_rule": {"first_gradient": None},
     "choice_model": {"sparsity": 0.0},

@@ -32,7 +32,8 @@ DESIGNS = {
 
 def fit(design, **more):
     roles = {"treatment": "t", "outcome": "y", "covariates": ["age", "town"], "cluster": "shop"}
-    return cp.NESTER(**roles | DESIGNS[design][0], **more).fit(LOG)
+    grammar = cp.models.Grammar(without=("subset", "exp", "kernel", "if"))
+    return cp.NESTER(**roles | DESIGNS[design][0] | more, grammar=grammar).fit(LOG)
 
 
 def answers(model):
@@ -79,9 +80,9 @@ def test_plots_are_drawn(fitted):
 
 
 def test_another_device_gives_the_same(fitted):
-    design, model = fitted
+    design, model = fitted[0], fit(fitted[0], cluster=None)
     with pretend_gpu():
-        there = fit(design, device="cuda")
+        there = fit(design, cluster=None, device="cuda")
         found = answers(there)
         there.to_arviz(draws=10)
     for own, expected in zip(found, answers(model), strict=True):

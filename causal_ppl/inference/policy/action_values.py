@@ -91,6 +91,7 @@ class ActionValueModel:
     models: Models
     control_dose: float | None = None
     shortlist: int = SHORTLIST
+    finalists: int | None = None  # at any one price, if fewer than the whole shortlist will do
 
     def actions(self, action_set: ActionSet) -> int:
         """How many actions a subject is offered."""
@@ -152,8 +153,8 @@ class ActionValueModel:
         """Shape (outcomes, rows, options, doses), less each outcome's centre to keep its digits."""
         x, options, doses = x[:, None, None], options.to(x), doses.to(x)
         if doses.dim() == 1 and len(option) > 1 and option.numel() > len(options):
-            every = torch.arange(len(options), device=x.device)[:, None]
-            inputs: Inputs = Shortlists.of(x, action_columns(options, every, doses), option)
+            used, place = option.unique(return_inverse=True)
+            inputs: Inputs = Shortlists.of(x, action_columns(options, used[:, None], doses), place)
         else:
             inputs = Inputs(x, action_columns(options, option[..., None], doses))
         return torch.stack([mixture.mean(inputs, centred=True) for mixture in self.models.outcomes])
@@ -231,7 +232,8 @@ class ActionValueModel:
         if action_set.stock is not None:
             stocked = (action_set.stock[1:] >= 0).nonzero()[:, 0].to(x.device)
             gain[..., stocked] = -torch.inf
-        best = gain.topk(self.shortlist // len(directions)).indices.movedim(0, 1).flatten(1)
+        count = min(self.shortlist // len(directions), self.finalists or self.shortlist)
+        best = gain.topk(count).indices.movedim(0, 1).flatten(1)
         best = torch.cat([best, stocked.expand(len(best), -1)], 1).sort().values
         repeated = torch.cat([torch.zeros_like(allowed[:, :1]), best[:, 1:] == best[:, :-1]], 1)
         return best + 1, allowed.gather(1, best) & ~repeated

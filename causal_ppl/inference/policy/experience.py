@@ -74,7 +74,8 @@ class Recorder:
 
     def __call__(self, log: Log, models: Models) -> Experience:
         """The models must not have seen the rows."""
-        value_model, gradient = self.decision.value_model, self.decision.usual_gradient
+        value_model = replace(self.decision.value_model, finalists=None)
+        gradient = self.decision.usual_gradient
         if self.columns is None:
             value_model = replace(value_model, models=models)
         nuisance, logging = Nuisance.of(log, models), models.logging

@@ -17,7 +17,7 @@ from causal_ppl.inference.policy.action_values import (
     ActionSet,
     ActionValueModel,
 )
-from causal_ppl.inference.policy.allocation.allocator import Allocator
+from causal_ppl.inference.policy.allocation.allocator import PRICE_LADDER, Allocator
 from causal_ppl.inference.policy.allocation.limits import Limits
 from causal_ppl.inference.policy.constant_actions import SUBJECTS, ConstantActions, survey_constants
 from causal_ppl.inference.policy.decision_rule import DecisionRule
@@ -184,7 +184,10 @@ class PolicyLearner:
     def _value_model(self, models: Models, log: Log, rng: np.random.Generator) -> ActionValueModel:
         acting = models if self.columns is None else self._projected(models, log, rng)
         doses = len(self.learner.doses.points) if self.learner.doses else 1
-        return ActionValueModel(acting, self.control_dose, max(SHORTLIST, FEW_ACTIONS // doses))
+        shortlist = max(SHORTLIST, FEW_ACTIONS // doses)
+        # Outcome models draw up the list, so it stays whole where they have no say in the choice.
+        finalists = shortlist // (1 + len(PRICE_LADDER)) if self.doubly_robust else None
+        return ActionValueModel(acting, self.control_dose, shortlist, finalists)
 
     def _projected(self, models: Models, log: Log, rng: np.random.Generator) -> Models:
         """Models of the adjusted effects that read the policy covariates alone.
