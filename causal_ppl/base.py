@@ -13,10 +13,11 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
 from causal_ppl import storage
+from causal_ppl.frames.blocks import Blocks, is_lazy
 from causal_ppl.frames.checks import check_log
 from causal_ppl.frames.rows import Rows, UsableRows
 from causal_ppl.frames.schema import Roles, Schema
-from causal_ppl.frames.table import Table, require_choice, snapshot
+from causal_ppl.frames.table import Table, as_table, require_choice, snapshot
 from causal_ppl.inference.assignment.contradictions import refuse_contradicted
 from causal_ppl.queries import checks
 from causal_ppl.queries.analysis import Analysis
@@ -77,6 +78,13 @@ class Estimator(BaseEstimator):
     def _missing_at_random(self) -> bool:
         require_choice(self.missing, ("raise", "at_random"), "missing")
         return self.missing == "at_random"
+
+    def _in_memory(self, data: Any, roles: Roles) -> tuple[Table, Roles, Blocks | None]:
+        """The table or, of a Dask frame, a random sample."""
+        if not is_lazy(data):
+            return as_table(data), roles, None
+        blocks = Blocks.of(data, roles)
+        return blocks.sample(), replace(roles, cluster_ids=blocks.split_clusters), blocks
 
     def _read_training(
         self, table: Table, roles: Roles, catalogue: Any = None

@@ -15,7 +15,7 @@ from causal_ppl.frames import plans
 from causal_ppl.frames.fingerprints import Fingerprint
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.schema import Roles, Schema
-from causal_ppl.frames.table import as_names, as_table, listing, plain, require_choice
+from causal_ppl.frames.table import as_names, listing, plain, require_choice
 from causal_ppl.frames.treatments import read_dose
 from causal_ppl.inference.assignment.overlap import check_overlap
 from causal_ppl.inference.assignment.propensities import fit_arms
@@ -27,7 +27,7 @@ from causal_ppl.inference.policy.learner import PolicyLearner
 from causal_ppl.models.doses import DOSE_LIKELIHOODS
 from causal_ppl.models.objective import Goal, Objective
 from causal_ppl.models.policy import PolicyFactor
-from causal_ppl.queries import decisions, policy_checks, repricing, rules, values
+from causal_ppl.queries import decisions, out_of_core, policy_checks, repricing, rules, values
 from causal_ppl.queries.analysis import Analysis, Split, Training
 from causal_ppl.runtime import default_modes, progress_bar, taking_notes
 
@@ -172,8 +172,10 @@ class CTPM(Estimator):
         self._check_settings(candidates)
         goal = Goal.of(self.maximize, self.minimize, as_names(self.outcomes, "outcomes"))
         seed, roles = self._seed(), self._roles(goal)
-        with taking_notes() as notes, progress_bar("learning", self.progress) as bar:
-            schema, rows = self._read_training(as_table(data), roles, candidates)
+        table, roles, blocks = self._in_memory(data, roles)
+        searches = 2 * len(goal.outcomes)
+        with taking_notes() as notes, progress_bar("learning", self.progress, searches) as bar:
+            schema, rows = self._read_training(table, roles, candidates)
             log, learner = rows.log, self._policy_learner(schema, rows.log, goal)
             held = log.folds(3, np.random.default_rng(seed + 2)) == 0
             whole = fit_arms(log, np.random.default_rng(seed + 4))
@@ -197,7 +199,7 @@ class CTPM(Estimator):
         split = Split(held, replace(fitted, models=first.models, policy=first))
         # Values come from the split, so only overlap and balance need cross-fitting.
         training = Training(rows, replace(learner.learner, families=()), splits=1, holdout=split)
-        self._fit = Analysis(fitted, training, self.device)
+        self._fit = out_of_core.with_all_rows(Analysis(fitted, training, self.device), blocks)
         return self
 
     @default_modes()

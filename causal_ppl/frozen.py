@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 
 from causal_ppl import storage
+from causal_ppl.frames.blocks import is_lazy
 from causal_ppl.frames.ordering import occurrence
 from causal_ppl.frames.restrictions import Restrictions
 from causal_ppl.frames.single_rows import Unusual
@@ -94,7 +95,7 @@ class FrozenPolicy:
             except Unusual:
                 pass
         campaign = self._campaign if eligible is None else self._campaign.with_eligible(eligible)
-        if dask_frames.is_lazy(rows):
+        if is_lazy(rows):
             return dask_frames.map_campaign(rows, campaign, self._decided)
         return self._decided(campaign, pd.DataFrame([dict(rows)]) if is_mapping else rows)
 

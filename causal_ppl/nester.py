@@ -14,7 +14,7 @@ from causal_ppl.frames.fingerprints import Fingerprint
 from causal_ppl.frames.follow_up import FollowUp
 from causal_ppl.frames.instruments import instrumented
 from causal_ppl.frames.schema import Roles, Schema
-from causal_ppl.frames.table import Table, as_frame, as_names, as_table, plain, require_choice
+from causal_ppl.frames.table import Table, as_frame, as_names, plain, require_choice
 from causal_ppl.frames.treatments import Treatments, is_continuous
 from causal_ppl.inference.assignment.overlap import check_overlap
 from causal_ppl.inference.assignment.region import Region
@@ -22,6 +22,7 @@ from causal_ppl.inference.ensemble.searches import Recipe
 from causal_ppl.inference.estimation.clear_effects import with_clear_effect
 from causal_ppl.inference.estimation.complier_effects import with_strength
 from causal_ppl.inference.estimation.complier_models import ComplierLearner, ComplierModels
+from causal_ppl.inference.estimation.cross_fitting import refit_count
 from causal_ppl.inference.estimation.learner import Learner, outcome_families
 from causal_ppl.inference.estimation.recentring import recentred
 from causal_ppl.inference.estimation.user_models import UserModels, note_shares
@@ -31,7 +32,7 @@ from causal_ppl.models.family_names import FAMILIES
 from causal_ppl.models.grammar import FIXED_PROGRAMS, Grammar, bind
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.primitive import Primitive
-from causal_ppl.queries import effect_checks, effects, explanations, survival
+from causal_ppl.queries import effect_checks, effects, explanations, out_of_core, survival
 from causal_ppl.queries.analysis import Analysis, Training
 from causal_ppl.runtime import default_modes, progress_bar, taking_notes
 
@@ -164,9 +165,10 @@ class NESTER(Estimator):
     def fit(self, data: Any, y: None = None) -> Self:
         """Search and fit on a table of logged rows. `y` is ignored."""
         self._check_settings()
-        seed, table = self._seed(), as_table(data)
-        with taking_notes() as notes, progress_bar("searching", self.progress) as bar:
-            schema, rows = self._read_training(table, self._roles(table))
+        seed, (table, roles, blocks) = self._seed(), self._in_memory(data, self._named_roles())
+        fits = 1 + refit_count(len(table)) + nuts.CHAINS * (self.inference == "nuts")
+        with taking_notes() as notes, progress_bar("searching", self.progress, fits) as bar:
+            schema, rows = self._read_training(table, self._roles(roles, table))
             Treatments.of(schema).read(None, "control")
             is_plain = schema.roles.take_up is None
             learner = (Learner if is_plain else ComplierLearner)(
@@ -207,7 +209,7 @@ class NESTER(Estimator):
             rows.offered,
             tuple(notes),
         )
-        self._fit = Analysis(fitted, training, self.device)
+        self._fit = out_of_core.with_all_rows(Analysis(fitted, training, self.device), blocks)
         return self
 
     def _check_settings(self) -> None:
@@ -226,11 +228,13 @@ class NESTER(Estimator):
                 f"`structural_cost` must be zero or more, not {self.structural_cost!r}."
             )
 
-    def _roles(self, table: Table) -> Roles:
+    def _named_roles(self) -> Roles:
+        if self.treatment is None:
+            raise ValueError("`treatment` must name a column.")
         follow_up = FollowUp.of(plain(self.outcome), self.event, self.horizon, self.measure)
         if follow_up and self.family != "auto":
             raise ValueError("A time to an event is modelled by its hazard. Leave `family` out.")
-        roles = Roles(
+        return Roles(
             covariates=as_names(self.covariates, "covariates"),
             outcomes=(plain(self.outcome),),
             treatment=plain(self.treatment),
@@ -241,8 +245,9 @@ class NESTER(Estimator):
             follow_ups=(follow_up,) if follow_up else (),
             missing_at_random=self._missing_at_random(),
         )
-        if self.treatment is None:
-            raise ValueError("`treatment` must name a column.")
+
+    def _roles(self, roles: Roles, table: Table) -> Roles:
+        """Those of the treatment depend on its values."""
         if self.instrument is not None:
             return instrumented(roles, table, plain(self.instrument))
         frame = as_frame(table, roles.columns)

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import multiprocessing
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,7 @@ from tqdm.auto import tqdm
 CHUNK_CELLS = 2_000_000
 # Pyro's handlers and settings, and torch's generators, belong to the process.
 _GLOBAL_STATE = threading.RLock()
+_MUTED = ContextVar("muted", default=False)
 _NOTES: ContextVar[list[str] | None] = ContextVar("notes", default=None)
 
 
@@ -38,11 +40,23 @@ def note(message: str) -> None:
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep the call. During a fit, note it too."""
     note(message)
+    if _MUTED.get():
+        return
     ours = (str(Path(__file__).parent) + os.sep, contextlib.__file__)
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(ours):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, CausalWarning, stacklevel=level)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """For work on another machine, where nobody would see a warning."""
+    token = _MUTED.set(True)
+    try:
+        yield
+    finally:
+        _MUTED.reset(token)
 
 
 @contextmanager
@@ -104,9 +118,13 @@ class _Bar(tqdm):
     monitor_interval = 0
 
 
-def progress_bar(label: str, show: bool, total: int | None = None) -> tqdm:
-    """A bar that appears only once the work has taken two seconds."""
-    return _Bar(desc=label, total=total, disable=not show, delay=2, leave=False, unit="step")
+def progress_bar(label: str, show: bool, total: int, unit: str = "fit") -> tqdm:
+    """A bar in a terminal or a notebook, never in a log, once the work has taken two seconds."""
+    is_watched = sys.stderr is not None and (
+        sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+    )
+    settings: dict[str, Any] = {"delay": 2, "leave": False, "miniters": 0, "smoothing": 0}
+    return _Bar(desc=label, total=total, unit=unit, disable=not (show and is_watched), **settings)
 
 
 def run_all[T](

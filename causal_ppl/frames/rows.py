@@ -43,7 +43,9 @@ class Rows:
     index: pd.Index
     place: np.ndarray  # for each row of the table, its row of the log, or -1 if it does not count
     log: Log
-    offered: int  # how many rows of the table counted before any were set aside as already seen
+    offered: (
+        int  # how many rows counted before any were set aside; for a block, those of all blocks
+    )
 
     @classmethod
     def of(cls, usable: UsableRows, schema: Schema) -> Rows:

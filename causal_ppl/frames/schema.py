@@ -43,6 +43,8 @@ class Roles:
     follow_ups: tuple[FollowUp, ...] = ()
     missing_at_random: bool = False
     take_up: Arms | None = None  # if `treatment` is an instrument; it is then the last outcome
+    # Ids that keep their numbers in every block of a Dask frame; never saved.
+    cluster_ids: tuple[str, ...] = ()
 
     def follow_up(self, outcome: Hashable) -> FollowUp | None:
         return next((own for own in self.follow_ups if own.outcome == outcome), None)
@@ -247,7 +249,8 @@ class Schema:
             return None
         codes, keys = columns.read_ids(frame[self.roles.cluster], "cluster")
         # Numbered in sorted order, so that the order of the rows cannot matter.
-        return torch.from_numpy(pd.factorize(keys, sort=True)[0].astype(np.int64)[codes])
+        order = pd.Index([*self.roles.cluster_ids, *np.sort(keys)], dtype=object).unique()
+        return torch.from_numpy(order.get_indexer(keys).astype(np.int64)[codes])
 
     def _known(self, frame: pd.DataFrame, treated: np.ndarray) -> KnownPropensities:
         roles, arms = self.roles, KnownPropensities()

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from causal_ppl.diagnostics.contrasts import Unavailable
 from causal_ppl.frames import limits
+from causal_ppl.frames.blocks import Blocks
 from causal_ppl.frames.fingerprints import match_rows
 from causal_ppl.frames.known import is_uniform
 from causal_ppl.frames.log import Log
@@ -21,7 +22,7 @@ from causal_ppl.frames.table import as_table
 from causal_ppl.inference.assignment.contradictions import arm_gap, refuse_contradicted
 from causal_ppl.inference.assignment.propensities import LoggingPolicy, fit_arms
 from causal_ppl.inference.estimation.complier_models import ComplierLearner
-from causal_ppl.inference.estimation.cross_fitting import SPLITS, cross_fit
+from causal_ppl.inference.estimation.cross_fitting import SPLITS, cross_fit, refit_count
 from causal_ppl.inference.estimation.learner import Learner
 from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.fitted import Fitted
@@ -46,6 +47,7 @@ class Training[F: Fitted]:
     splits: int = SPLITS
     holdout: Split[F] | None = None  # for tests, where the refits cannot serve
     cross_fitted: Nuisance | None = None
+    blocks: Blocks | None = None  # of a Dask frame, whose first block `rows` is
 
     def refits(self, seed: int, n_jobs: int | None, bar: tqdm | None) -> Nuisance:
         """The rows with their out-of-sample models, which are fitted when first needed."""
@@ -69,8 +71,8 @@ class Analysis[F: Fitted]:
     def schema(self) -> Schema:
         return self.fitted.schema
 
-    def bar(self, label: str) -> tqdm:
-        return progress_bar(label, self.progress)
+    def bar(self, label: str, total: int, unit: str = "fit") -> tqdm:
+        return progress_bar(label, self.progress, total, unit)
 
     def without_rows(self) -> Self:
         """A light copy, to send to other processes."""
@@ -103,6 +105,8 @@ class Analysis[F: Fitted]:
         """The fitted rows, or the given ones."""
         if data is None:
             return self.trained.rows
+        if isinstance(data, Rows):
+            return data
         usable = UsableRows.of(as_table(data), self.schema.roles)
         if len(usable.frame) < 2:
             raise ValueError(
@@ -151,7 +155,8 @@ class Analysis[F: Fitted]:
         return self.nuisance(rows).comparable()
 
     def _refits(self) -> Nuisance:
-        with self.bar("cross-fitting") as bar:
+        count = refit_count(len(self.trained.rows.log), self.trained.splits)
+        with self.bar("cross-fitting", count) as bar:
             return self.trained.refits(self.fitted.seed, self.n_jobs, bar)
 
     def in_region(self, x: Tensor) -> Tensor | bool:
@@ -204,7 +209,7 @@ class Analysis[F: Fitted]:
             raise ValueError(
                 f"`score` needs {2 * limits.MIN_ROWS} held-out rows, and has {len(log)}."
             )
-        with self.bar("cross-fitting") as bar:
+        with self.bar("cross-fitting", 2) as bar:
             whole = fit_arms(log, np.random.default_rng(0))
             kind = ComplierLearner if self.schema.roles.take_up else Learner
             learner = replace(kind.default(self.schema, log), whole=whole)

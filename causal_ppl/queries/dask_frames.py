@@ -1,6 +1,5 @@
 """Scoring a Dask DataFrame lazily, partition by partition."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -16,11 +15,6 @@ from causal_ppl.queries.requests import Campaign
 from causal_ppl.runtime import default_modes
 
 Proposal = tuple[Plan, Alternatives | None, Recipients]
-
-
-def is_lazy(data: Any) -> bool:
-    module = sys.modules.get("dask.dataframe")
-    return module is not None and isinstance(data, module.DataFrame)
 
 
 def map_rows(data: Any, score: Callable[[pd.DataFrame], pd.DataFrame]) -> Any:

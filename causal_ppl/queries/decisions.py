@@ -8,7 +8,9 @@ from typing import Any
 
 import pandas as pd
 
+from causal_ppl.frames.blocks import is_lazy
 from causal_ppl.frames.doses import Doses
+from causal_ppl.frames.table import as_table
 from causal_ppl.inference.assignment.pyro_models import Assignment, assignment_models
 from causal_ppl.inference.policy.allocation.allocator import flag_unsound
 from causal_ppl.inference.policy.allocation.exploration import explored
@@ -89,15 +91,16 @@ def recommend(
     if explore is not None:
         seed = _exploring_seed(campaign, request, explore, random_state)
         work = partial(_explored, share=float(explore), seed=seed)
-        if dask_frames.is_lazy(data) and campaign.allocator.limits.binds:
+        if is_lazy(data) and campaign.allocator.limits.binds:
             raise ValueError("`explore` under limits needs the rows in memory. Compute the frame.")
-    elif dask_frames.is_lazy(data) and (campaign.allocator.limits.binds or _has_pairs(campaign)):
+    elif is_lazy(data) and (campaign.allocator.limits.binds or _has_pairs(campaign)):
         return dask_frames.allocate(data, campaign)
     else:
         work = partial(_recommended)
-    if dask_frames.is_lazy(data):
+    if is_lazy(data):
         return dask_frames.map_campaign(data, campaign, work)
-    with analysis.bar("recommending") as bar:
+    data = as_table(data)
+    with analysis.bar("recommending", len(data), "row") as bar:
         return work(replace(campaign, allocator=replace(campaign.allocator, bar=bar)), data)
 
 

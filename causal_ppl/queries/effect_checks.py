@@ -21,7 +21,7 @@ from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.fitted import Fitted
 from causal_ppl.models.likelihood import Likelihood
-from causal_ppl.queries import checks, effects, explanations, survival
+from causal_ppl.queries import checks, effects, explanations, out_of_core, survival
 from causal_ppl.queries.analysis import Analysis
 from causal_ppl.reporting import pages
 from causal_ppl.reporting.effect_report import Effects, effect_report
@@ -311,7 +311,9 @@ def card(analysis: Analysis, title: str) -> str:
 
 
 def store_summaries(analysis: Analysis) -> None:
-    averages = [partial(effects.average_effect, target=t) for t in effects.targets(analysis)]
+    # Each one would be another pass over a Dask frame.
+    targets = effects.targets(analysis)[: 1 if out_of_core.is_in_blocks(analysis, None) else None]
+    averages = [partial(effects.average_effect, target=target) for target in targets]
     own = effects.average_outcome, _laplace_k, heterogeneity, sensitivity, explanations.leading
     slope = [effects.average_slope] if analysis.schema.actions.doses else []
     curves = [survival.survival_curves] if analysis.schema.roles.follow_ups else []

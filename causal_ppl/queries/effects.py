@@ -11,6 +11,7 @@ import torch
 
 from causal_ppl.diagnostics.contrasts import Contrast, Unavailable
 from causal_ppl.diagnostics.own_effects import refuse_own_effects
+from causal_ppl.frames.blocks import is_lazy
 from causal_ppl.frames.groups import read_groups
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.table import as_frame, listing, plain, require_choice
@@ -28,7 +29,7 @@ from causal_ppl.inference.estimation.estimands import TARGETS, MeanOutcome
 from causal_ppl.inference.estimation.estimates import Estimate, Estimates, bounds_of_sum
 from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.models.likelihood import OutcomeModel
-from causal_ppl.queries import dask_frames
+from causal_ppl.queries import dask_frames, out_of_core
 from causal_ppl.queries.analysis import Analysis
 from causal_ppl.reporting.findings import label
 from causal_ppl.reporting.formulas import Formula, programs_table
@@ -126,7 +127,7 @@ def effect(
     With two arms both may be left out. `baseline` defaults to the control. Returns `estimate`,
     `sd`, `lower`, `upper` and `supported` on the index of `data`, lazily for a Dask frame.
     """
-    if dask_frames.is_lazy(data):
+    if is_lazy(data):
         settings = {"treatment": treatment, "baseline": baseline, "prob": prob}
         return dask_frames.map_rows(data, partial(effect, analysis.without_rows(), **settings))
     treatments = Treatments.of(analysis.schema)
@@ -143,7 +144,7 @@ def predict(
     The interval is for the mean, not for a single outcome. Columns are as for `effect`.
     """
     refuse_instrument(analysis, "`predict`")
-    if dask_frames.is_lazy(data):
+    if is_lazy(data):
         score = partial(predict, analysis.without_rows(), treatment=treatment, prob=prob)
         return dask_frames.map_rows(data, score)
     treatments, used = Treatments.of(analysis.schema), analysis.schema.covariates.sources
@@ -165,7 +166,7 @@ def _per_row(analysis: Analysis, frame: pd.DataFrame, actions: list[tuple[Any, A
     models, mixture = analysis.fitted.models, mixture_of(analysis)
     log, in_range = subjects(analysis, frame)
     sides = models.sides(log, *actions)
-    with analysis.bar("scoring") as bar:
+    with analysis.bar("scoring", len(log), "row") as bar:
         mean, variance = mixture.moments(*sides, bar=bar)
     logged = torch.stack([models.supports(log.given(*action)) for action in actions]).all(0)
     return Estimates(
@@ -190,7 +191,7 @@ def average_effect(
     """The cross-fitted doubly robust average effect of each arm, or dose, against the control.
 
     Args:
-        data: Logged rows; by default the fitted ones.
+        data: Logged rows, in memory or in a Dask DataFrame; by default the fitted ones.
         target: Average over `"all"`, the `"treated"`, the `"control"` or the `"overlap"`.
         by: A pre-treatment column, a Series on the data's index, or a list of them, for a row per
             group. `group_differences` tests whether the groups differ.
@@ -221,19 +222,33 @@ def average_effect_estimates(
     if scale == "odds_ratio" and mixture_of(analysis).family.bounds != (0.0, 1.0):
         raise ValueError("An odds ratio needs an outcome of 0 and 1. Use scale='ratio'.")
     actions, index = treatments.listed(doses, with_control=False)
-    estimands = [MeanOutcome(*action) for action in actions]
+    data = out_of_core.source(analysis, data)
+    question = partial(_average_effects, actions, index, target, by, scale)
 
     def compute() -> Estimates:
-        nuisance, groups = _grouped(analysis, data, by, actions)
-        if analysis.schema.roles.take_up:
-            return complier_effects(nuisance, index, groups)
-        baseline = MeanOutcome(*treatments.read(None, "control"))
-        return average_effects(nuisance, estimands, baseline, index, target, groups, scale)
+        return out_of_core.answer(analysis, data, question, by)
 
     # Groups can be small enough to describe one subject, so they are never stored.
     if by is not None:
         return compute()
     return analysis.summary(data, ("average_effect", target, scale, tuple(index)), compute)
+
+
+def _average_effects(
+    actions: list[Action],
+    index: pd.Index,
+    target: str,
+    by: Any,
+    scale: str,
+    analysis: Analysis,
+    data: Any,
+) -> Estimates:
+    nuisance, groups = _grouped(analysis, data, by, actions)
+    if analysis.schema.roles.take_up:
+        return complier_effects(nuisance, index, groups)
+    estimands = [MeanOutcome(*action) for action in actions]
+    baseline = MeanOutcome(*Treatments.of(analysis.schema).read(None, "control"))
+    return average_effects(nuisance, estimands, baseline, index, target, groups, scale)
 
 
 def _grouped(

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from causal_ppl.inference.policy.allocation.limits import Limits
 from causal_ppl.inference.policy.evaluation import BUILT_IN_POLICIES, Evaluator
 from causal_ppl.inference.policy.plans import Plan, StochasticPlan
 from causal_ppl.inference.policy.trained_policy import TrainedPolicy
+from causal_ppl.queries import out_of_core
 from causal_ppl.queries.decisions import decision_of
 from causal_ppl.queries.requests import Campaign, PolicyAnalysis, Request
 
@@ -142,38 +144,48 @@ def logged_under(analysis: PolicyAnalysis, data: Any, *chances: Any) -> PolicyAn
 def plan_values(
     analysis: PolicyAnalysis, data: Any, request: Request, compare: Any = None, by: Any = None
 ) -> Estimates:
-    campaign = request.campaign(analysis)
+    request.campaign(analysis)  # refuses faulty limits, before any stored result is looked for
     if taken := [name for name in compare or {} if name in BUILT_IN_POLICIES]:
         raise ValueError(
             f"The plan name {taken[0]!r} is used by `evaluate` itself. Choose another."
         )
 
+    data = out_of_core.source(analysis, data)
+    if out_of_core.is_in_blocks(analysis, data) and (compare or request.eligible is not None):
+        raise ValueError("`compare` and `eligible` need rows in memory. Pass a sample as `data`.")
+
     def compute() -> Estimates:
-        trial = Trial.of(analysis, data, campaign)
-        log, decision, actions = trial.log, trial.policy.decision, analysis.schema.actions
-        theirs = {
-            name: StochasticPlan(
-                *(t.to(analysis.device) for t in plans.read_plan(name, plan, trial.rows, actions))
-            )
-            for name, plan in (compare or {}).items()
-        }
-        plan, own = trial.plan(), trial.allocator
-        flag_unsound(decision, plan, log.weight)
-        free = plan if own.ledger.is_ranking else trial.policy.plan(log)
-        ours = [
-            trial.chances(plan),
-            StochasticPlan.of(free.for_everyone),
-            trial.policy.constants.best(decision, own.action_set, own.limits, log),
-            StochasticPlan.shuffled(plan, log, np.random.default_rng(analysis.fitted.seed)),
-        ]
-        named = dict(zip(BUILT_IN_POLICIES, ours, strict=True)) | theirs
-        if by is None:
-            return trial.evaluator.table(named)
-        codes, labels = read_groups(trial.rows, by, analysis.schema.roles)
-        return trial.evaluator.by_group(named, torch.from_numpy(codes).to(log.option), labels)
+        return out_of_core.answer(analysis, data, partial(_plan_values, request, compare, by), by)
 
     key = None if compare or by is not None else request.key
     return analysis.summary(data, key and ("evaluate", *key), compute)
+
+
+def _plan_values(
+    request: Request, compare: Any, by: Any, analysis: PolicyAnalysis, data: Any
+) -> Estimates:
+    trial = Trial.of(analysis, data, request.campaign(analysis))
+    log, decision, actions = trial.log, trial.policy.decision, analysis.schema.actions
+    theirs = {
+        name: StochasticPlan(
+            *(t.to(analysis.device) for t in plans.read_plan(name, plan, trial.rows, actions))
+        )
+        for name, plan in (compare or {}).items()
+    }
+    plan, own = trial.plan(), trial.allocator
+    flag_unsound(decision, plan, log.weight)
+    free = plan if own.ledger.is_ranking else trial.policy.plan(log)
+    ours = [
+        trial.chances(plan),
+        StochasticPlan.of(free.for_everyone),
+        trial.policy.constants.best(decision, own.action_set, own.limits, log),
+        StochasticPlan.shuffled(plan, log, np.random.default_rng(analysis.fitted.seed)),
+    ]
+    named = dict(zip(BUILT_IN_POLICIES, ours, strict=True)) | theirs
+    if by is None:
+        return trial.evaluator.table(named)
+    codes, labels = read_groups(trial.rows, by, analysis.schema.roles)
+    return trial.evaluator.by_group(named, torch.from_numpy(codes).to(log.option), labels)
 
 
 def curves(

@@ -217,6 +217,6 @@ def rough_posterior(pareto_k: float) -> Iterator[str]:
     if pareto_k > UNRELIABLE_K:
         yield (
             f"The Laplace fit of the best program is rough (Pareto k = {pareto_k:.2f}), so the "
-            "intervals of single subjects' effects may be off; inference='nuts' samples it. The "
-            "average effects do not depend on it."
+            "intervals of single subjects' effects may be off. The average effects do not depend "
+            "on it."
         )

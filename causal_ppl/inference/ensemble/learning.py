@@ -61,6 +61,8 @@ def synthesise(
     """
     everything = Likelihood.of(log, y, family)
     mixture = _searched(everything, y[~y.isnan()], recipe, rng, parents, like, is_main, bar)
+    if bar is not None:
+        bar.update()
     return replace(mixture, loss=fit_loss(log, y, family, rng))
 
 

@@ -97,6 +97,7 @@ class ComplierLearner(Learner):
         ratio, grammar = change / share, self.recipe.grammar
         models = ComplierModels(logging, quick, complier=quick[0], share=share, pilot=ratio)
         rows = models.modelled(log)
+        assert rows.noise is not None
         spread = float(weight @ ((rows.y[:, 0] - ratio) / rows.noise) ** 2) ** 0.5
         family = self.complier_family or Family(ratio, spread or 1.0)
         models = replace(models, pilot=quick_model(rows, rows.y[:, 0], family, rng))

@@ -17,6 +17,10 @@ from causal_ppl.runtime import draw_seed, run_all
 SPLITS, FEWER_SPLITS, MANY_ROWS = 3, 2, 50_000
 
 
+def refit_count(rows: int, splits: int = SPLITS) -> int:
+    return 2 * (min(splits, FEWER_SPLITS) if rows > MANY_ROWS else splits)
+
+
 def cross_fit(
     log: Log,
     learner: Learner,
@@ -27,7 +31,7 @@ def cross_fit(
 ) -> Nuisance:
     """Cut the rows in two, several times, and repeat the whole procedure on each half."""
     rng = np.random.default_rng(seed)
-    splits = min(splits, FEWER_SPLITS) if len(log) > MANY_ROWS else splits
+    splits = refit_count(len(log), splits) // 2
     fold = torch.stack([log.folds(2, rng) + 2 * split for split in range(splits)], 1)
     tasks = [(learner, log, fold[:, k // 2] != k, draw_seed(rng)) for k in range(2 * splits)]
     return stack(Nuisance(log, fold, tuple(run_all(_refit, tasks, n_jobs, bar))))

@@ -100,13 +100,17 @@ class Estimate:
         """The same number, for which the rows support no interval."""
         return replace(self, unseen_error=np.inf)
 
+    @property
+    def unseen(self) -> float:
+        return float(np.hypot(self.unseen_error, float(torch.as_tensor(self.imbalance).norm())))
+
     @cached_property
     def _spread(self) -> tuple[float, float]:
         size = self.influence.abs()
         units = max(int((size > 1e-9 * size.max()).sum()), 2)
         squares = size.square() * (units - 1) / units
         seen = float(squares.sum())
-        variance = seen + self.unseen_error**2 + float(torch.as_tensor(self.imbalance).norm()) ** 2
+        variance = seen + self.unseen**2
         unevenness = 0.0
         if 0 < variance < np.inf:
             unevenness = float((squares / variance).square().sum()) - (seen / variance) ** 2 / units
@@ -139,6 +143,7 @@ class Estimates:
     positive: bool = False  # the error is multiplicative, as for a ratio
     extra: dict[str, np.ndarray] = field(default_factory=dict)
     parts: np.ndarray | None = None  # influences by groups of units; never saved
+    unseen: np.ndarray | None = None  # the part of `sd` that is not from those; never saved
     # For Fieller's intervals of ratios: each one's covariance with its denominator's relative
     # error, and that error's variance.
     denominator: np.ndarray | None = None
@@ -148,8 +153,12 @@ class Estimates:
         value, sd, df, low, high = np.array([(e.value, e.sd, e.df, *e.bounds) for e in estimates]).T
         first = estimates[0].influence
         groups = torch.arange(len(first), device=first.device) % BOOTSTRAP_GROUPS
-        parts = np.stack([torch.bincount(groups, e.influence).cpu().numpy() for e in estimates], 1)
-        return cls(index, value.clip(low, high), sd, df, (low, high), parts=parts)
+        sums = (torch.bincount(groups, e.influence, BOOTSTRAP_GROUPS) for e in estimates)
+        parts, unseen = (
+            torch.stack([*sums], 1).cpu().numpy(),
+            np.array([e.unseen for e in estimates]),
+        )
+        return cls(index, value.clip(low, high), sd, df, (low, high), parts=parts, unseen=unseen)
 
     def table(self, prob: float) -> pd.DataFrame:
         check_prob(prob)

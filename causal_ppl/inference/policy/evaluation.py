@@ -142,7 +142,8 @@ class Evaluator:
         index = crossed(first, labels[sizes > 0])
 
         def joined(part: Callable[[Estimates], Any]) -> np.ndarray:
-            return np.stack([part(table) for table in tables], 1).ravel()
+            stacked = np.stack([part(table) for table in tables], -1)
+            return stacked.reshape(*stacked.shape[:-2], -1)
 
         extra = {name: joined(lambda t, name=name: t.extra[name]) for name in tables[0].extra}  # type: ignore[misc]
         return Estimates(
@@ -152,6 +153,8 @@ class Evaluator:
             joined(lambda t: t.df),
             (joined(lambda t: t.bounds[0]), joined(lambda t: t.bounds[1])),
             extra=extra | {"rows": np.tile(sizes[sizes > 0], len(first))},
+            parts=joined(lambda t: t.parts),
+            unseen=joined(lambda t: t.unseen),
         )
 
     def _explain(self, values: Mapping[str, Value], objective: Estimate) -> None:

@@ -146,7 +146,7 @@ class PolicyLearner:
                 replace(trained, model_weight=self._model_weight(trained, action_set, unseen))
             )
             if bar is not None:
-                bar.update()
+                bar.update(0)
             if runs[0].model_weight > 1 - FACTOR_SHARE:  # the factors say too little to repay more
                 break
         return max(runs, key=lambda run: trainer.value(run, unseen))

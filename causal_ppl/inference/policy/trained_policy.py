@@ -26,6 +26,12 @@ class TrainedPolicy:
         """What the policy may read of a log."""
         return acting_view(log, self.columns)
 
+    def with_models(self, models: Models) -> TrainedPolicy:
+        """Decisions follow them too, unless they have models of their own on fewer columns."""
+        values = self.decision.value_model
+        values = replace(values, models=models) if self.columns is None else values
+        return replace(self, models=models, decision=replace(self.decision, value_model=values))
+
     def allocator(self) -> Allocator:
         """With no limits."""
         return Allocator(self.decision, self.action_set, Limits.unlimited(self.decision))

@@ -72,7 +72,7 @@ class Tree:
 
     def expand(self, node: Node) -> Iterator[Scored[Node]]:
         if self.bar is not None:
-            self.bar.update()
+            self.bar.update(0)  # only the clock moves, since nobody knows how many steps are left
         return getattr(self, f"_fill_{node.hole}")(node)
 
     def _reached(
