@@ -1,5 +1,6 @@
 """A model neither changes nor depends on the rest of its process."""
 
+import io
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from pandas.testing import assert_frame_equal
 import causal_ppl as cp
 from causal_ppl.frames.fingerprints import Fingerprint
 from causal_ppl.inference.fitting import nuts
+from causal_ppl.runtime import progress_bar
 
 pytestmark = pytest.mark.filterwarnings("ignore::causal_ppl.CausalWarning")
 
@@ -180,3 +182,14 @@ def test_sampling_leaves_torchs_own_validation_setting(short_chains):
 def test_a_fit_leaves_the_start_method_open():
     run = subprocess.run([sys.executable, "-c", AFTER_A_FIT], cwd=Path(__file__).parent)
     assert run.returncode == 0
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_bar_has_a_total_and_stays_out_of_logs(is_terminal, monkeypatch):
+    stream = io.StringIO()
+    stream.isatty = lambda: is_terminal
+    monkeypatch.setattr(sys, "stderr", stream)
+    with progress_bar("searching", True, 7) as bar:
+        bar.update()
+        bar.refresh()
+    assert ("1/7" in stream.getvalue()) if is_terminal else not stream.getvalue()

@@ -47,7 +47,7 @@ class Hazard(Family):
         step = step or max(min(gaps.min(initial=horizon), horizon), FINEST * horizon)
         events = times[(times >= 0) & (times <= horizon)]
         count = min(max(len(events) // EVENTS_PER_KNOT, 1), MOST_KNOTS)
-        rough = [*np.quantile(events, np.arange(1, count) / count, method="lower")]
+        rough = [*np.sort(events)[(np.arange(1, count) / count * (len(events) - 1)).astype(int)]]
         rough += (np.arange(1, EVEN_KNOTS) * horizon / EVEN_KNOTS // step * step).tolist()
         values, ties = np.unique(events, return_counts=True)
         masses = values[ties >= max(len(events) / MOST_KNOTS, MIN_GROUP)]
