@@ -66,7 +66,7 @@ def forests(_: int) -> pd.DataFrame:
 
 def errors(_: int) -> pd.DataFrame:
     """The root mean squared error of per-row effects, and their 90% intervals, beside grf's."""
-    table = _table(_ours).join(pd.read_csv(KEPT, index_col=[0, 1]), rsuffix="_grf")
+    table = _table(_ours).join(pd.read_csv(KEPT, index_col=[0, 1]).add_suffix("_grf"))
     table = table.groupby("design", sort=False).mean()
     return table.assign(ratio=table.error / table.error_grf)
 
