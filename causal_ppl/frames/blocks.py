@@ -30,12 +30,11 @@ class Blocks:
     """A row's block follows from its values, so a task that is run again finds the same."""
 
     data: Any
-    used: tuple[Hashable, ...]
+    used: tuple[Hashable, ...]  # the columns that decide it
     rows: int
     count: int
     whole: Hashable | None = None  # the column whose clusters stay whole
     split_clusters: tuple[str, ...] = ()  # the ids, if they are too large for that
-    also: tuple[Hashable, ...] = ()  # further columns that each block needs
 
     @classmethod
     def of(cls, data: Any, roles: Roles) -> Blocks:
@@ -68,12 +67,12 @@ class Blocks:
     def map[T](
         self, work: Callable[[pd.DataFrame, int], T], first: int, extra: Sequence[Hashable] = ()
     ) -> list[T]:
-        """Apply `work(rows, block)` to each block from the `first`, wherever Dask runs it."""
+        """Apply `work(rows, block)` to each block from the `first`, with any `extra` columns."""
         import dask
 
         if first >= self.count:
             return []
-        dealt = self._dealt([*self.used, *present(self.data._meta, [*self.also, *extra])])
+        dealt = self._dealt([*self.used, *present(self.data._meta, extra)])
         dealt = dealt[dealt[BLOCK] >= first]
         if self.count > 1:
             places = [*range(self.count), self.count - 1]

@@ -62,12 +62,8 @@ def _check_outcomes(log: Log, schema: Schema) -> None:
             y = ((y >= 0) & (y <= follow_up.horizon)).double()
             if y.all():
                 continue
-        for where, rows in _by_arm(arm, schema).items() if not seen.all() else ():
-            if (count := int(seen[rows].sum())) < MIN_ARM_ROWS or seen.sum() < MIN_ROWS:
-                raise ValueError(
-                    f"Column {name!r} (outcome) is known for only {count} rows{where}, too few to "
-                    "stand for the missing ones. Add rows."
-                )
+        if not seen.all():
+            _require_recorded(name, seen.numpy(), _by_arm(arm, schema))
         y, arm = y[seen], arm[seen]
         if y.min() == y.max():
             raise ValueError(
@@ -82,6 +78,15 @@ def _check_outcomes(log: Log, schema: Schema) -> None:
             warn(
                 f"Column {name!r} has only {fewest} events in one arm. Intervals of averages "
                 "are widened for that; more rows, or a commoner outcome, would help."
+            )
+
+
+def _require_recorded(name: object, seen: np.ndarray, arms: dict[str, np.ndarray]) -> None:
+    for where, rows in arms.items():
+        if (count := int(seen[rows].sum())) < MIN_ARM_ROWS or seen.sum() < MIN_ROWS:
+            raise ValueError(
+                f"Column {name!r} (outcome) is known for only {count} rows{where}, too few to "
+                "stand for the missing ones. Add rows."
             )
 
 

@@ -1,6 +1,6 @@
 """Fitting and averaging over a Dask DataFrame, a block at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,6 @@ import pandas as pd
 from causal_ppl.frames import columns
 from causal_ppl.frames.blocks import Blocks, is_lazy
 from causal_ppl.frames.groups import NUMERIC_LEVELS
-from causal_ppl.frames.rows import Rows
 from causal_ppl.frames.table import require_columns
 from causal_ppl.inference.estimation import further_rows
 from causal_ppl.inference.estimation.combining import combined
@@ -28,8 +27,6 @@ def with_all_rows(analysis: Analysis, blocks: Blocks | None) -> Analysis:
     """A fit on the first block, with the other blocks summed into its weights."""
     if blocks is None:
         return analysis
-    # Only the sample shows which role a treatment or an instrument has.
-    blocks = replace(blocks, also=tuple(analysis.schema.roles.columns))
     training, fitted = analysis.trained, replace(analysis.fitted, row_count=blocks.rows)
     if blocks.count == 1:
         return replace(analysis, training=replace(training, blocks=blocks))
@@ -55,7 +52,8 @@ def _summed(analysis: Analysis, blocks: Blocks, refits: Sequence[Models]) -> Mod
     rng, main = np.random.default_rng(analysis.fitted.seed), analysis.fitted.models
     halves = [rng.permutation(blocks.count) % 2 for _ in refits[::2]]
     takes = np.array([[True] * blocks.count, *(half == k for half in halves for k in (0, 1))])
-    found = blocks.map(partial(_sums, analysis.without_rows(), (main, *refits), takes), first=1)
+    work = partial(_sums, analysis.without_rows(), (main, *refits), takes)
+    found = blocks.map(work, 1, analysis.schema.roles.columns)
     main, *refits = (
         further_rows.with_sums(own, [b[k] for b in found if k in b], not blocks.split_clusters)
         for k, own in enumerate((main, *refits))
@@ -85,8 +83,13 @@ def is_in_blocks(analysis: Analysis, data: Any) -> bool:
     return is_lazy(data) or bool(data is None and blocks and blocks.count > 1)
 
 
-def answer(analysis: Analysis, data: Any, question: Question, by: Any = None) -> Estimates:
-    """`question(analysis, data)`, which for a Dask frame is put to each block."""
+def answer(
+    analysis: Analysis, data: Any, question: Question, by: Any, extra: Sequence[Hashable] = ()
+) -> Estimates:
+    """`question(analysis, data)`, which for a Dask frame is put to each block.
+
+    It reads the model's columns, those of `by`, and any `extra` ones.
+    """
     if not is_in_blocks(analysis, data):
         return question(analysis, data)
     names = [] if by is None else by if isinstance(by, list) else [by]
@@ -108,7 +111,7 @@ def answer(analysis: Analysis, data: Any, question: Question, by: Any = None) ->
     work = partial(
         _answered, replace(asked, progress=False), question, names, (blocks.rows, blocks.count)
     )
-    results = blocks.map(work, len(found), names)
+    results = blocks.map(work, len(found), [*analysis.schema.roles.columns, *names, *extra])
     for message in next((notes for _, notes in results if notes), ()):
         warn(
             message if blocks.count == 1 else f"In one of {blocks.count} blocks of rows: {message}"
@@ -137,6 +140,6 @@ def _answered(
 ) -> tuple[tuple[Estimates, int], list[str]]:
     _require_levels(frame, names)
     with muted(), taking_notes() as notes:
-        rows: Rows = analysis.rows(frame)
+        rows = analysis.rows(frame)
         rows = replace(rows, offered=size[0]) if size[1] > 1 else rows
         return (question(analysis, rows), len(rows.log)), notes

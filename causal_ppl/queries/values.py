@@ -155,7 +155,9 @@ def plan_values(
         raise ValueError("`compare` and `eligible` need rows in memory. Pass a sample as `data`.")
 
     def compute() -> Estimates:
-        return out_of_core.answer(analysis, data, partial(_plan_values, request, compare, by), by)
+        question = partial(_plan_values, request, compare, by)
+        quotas = [*(request.at_most or ()), *(request.at_least or ())]
+        return out_of_core.answer(analysis, data, question, by, quotas)
 
     key = None if compare or by is not None else request.key
     return analysis.summary(data, key and ("evaluate", *key), compute)

@@ -141,5 +141,8 @@ def test_a_policy_is_valued_on_all_rows_with_its_budget_shared_out():
     own, best = policy.evaluate(budget=budget), (rows.effect - 1).nlargest(2_400).sum() / len(rows)
     assert own.estimate["learned", "share"] == pytest.approx(0.2, abs=0.005)
     assert abs(own.estimate[learned] - best).item() < 3 * own.sd[learned].item() < 0.04
+    halves = dd.from_pandas(new.assign(side=new.x0 > 0), 5)
+    capped = policy.evaluate(halves, at_most={"side": {True: 600, False: 600}})
+    assert capped.estimate["learned", "share"] == pytest.approx(0.1, abs=0.005)
     with pytest.raises(ValueError, match="in memory"):
         policy.evaluate(lazy, eligible=new.x0 > 0)
