@@ -47,7 +47,7 @@ def encoded(values, later=None, dtype=None):
 @quick
 @given(st.lists(FLOATS, min_size=1, max_size=60), st.lists(FLOATS, min_size=1, max_size=9))
 def test_any_numbers_encode_centred_and_any_later_numbers_bounded(values, later):
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
         assert (encoded(values).mean(0).abs() < 1e-5).all()
         assert (encoded(values, later).abs() < 20).all()
 

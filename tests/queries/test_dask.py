@@ -69,13 +69,13 @@ def test_nothing_is_computed_until_asked(model, policy):
 
 def test_errors_about_columns_and_arguments_come_at_once(model, policy):
     lazy = dd.from_pandas(NEW, 2)
-    for method in (model.effect, model.predict, policy.recommend):
+    for method in (model.effect, model.predict, policy.recommend, nester().fit, policy.evaluate):
         with pytest.raises(ValueError, match="'age' is not in the data"):
             method(lazy.drop(columns="age"))
     with pytest.raises(ValueError, match="unknown arm"):
         model.effect(lazy, treatment=5)
     with pytest.raises(TypeError, match="compute it"):
-        nester().fit(lazy)
+        model.balance(lazy)
 
 
 def test_effects_and_predictions_match_pandas(model):

@@ -54,6 +54,9 @@ def test_a_plot_draws_or_says_why_not(models, name, kind):
     if name in FOR_POLICIES and kind != "policy":
         with pytest.raises(TypeError, match="needs a fitted CTPM"):
             plot(model)
+    elif name == "survival":
+        with pytest.raises((TypeError, ValueError), match=r"fitted NESTER|fitted with `event`"):
+            plot(model)
     elif (name, kind) == ("dose_response", "arms"):
         with pytest.raises(ValueError, match="has no dose"):
             plot(model)
