@@ -32,7 +32,7 @@ from causal_ppl.models.family_names import FAMILIES
 from causal_ppl.models.grammar import FIXED_PROGRAMS, Grammar, bind
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.primitive import Primitive
-from causal_ppl.queries import effect_checks, effects, explanations, out_of_core, survival
+from causal_ppl.queries import averages, effect_checks, effects, explanations, out_of_core, survival
 from causal_ppl.queries.analysis import Analysis, Training
 from causal_ppl.runtime import default_modes, progress_bar, taking_notes
 
@@ -94,13 +94,13 @@ class NESTER(Estimator):
     effect = method(effects.effect)
     explain = method(explanations.explain)
     predict = method(effects.predict)
-    average_effect = method(effects.average_effect)
-    group_differences = method(effects.group_differences)
-    average_outcome = method(effects.average_outcome)
-    average_slope = method(effects.average_slope)
+    average_effect = method(averages.average_effect)
+    group_differences = method(averages.group_differences)
+    average_outcome = method(averages.average_outcome)
+    average_slope = method(averages.average_slope)
     survival_curves = method(survival.survival_curves)
-    cross_fitted = method(effects.cross_fitted)
-    score = method(effects.score)
+    cross_fitted = method(averages.cross_fitted)
+    score = method(averages.score)
     heterogeneity = method(effect_checks.heterogeneity)
     sensitivity = method(effect_checks.sensitivity)
     to_arviz = method(effect_checks.to_arviz)

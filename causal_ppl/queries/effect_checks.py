@@ -21,7 +21,7 @@ from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.fitted import Fitted
 from causal_ppl.models.likelihood import Likelihood
-from causal_ppl.queries import checks, effects, explanations, out_of_core, survival
+from causal_ppl.queries import averages, checks, effects, explanations, out_of_core, survival
 from causal_ppl.queries.analysis import Analysis
 from causal_ppl.reporting import pages
 from causal_ppl.reporting.effect_report import Effects, effect_report
@@ -181,7 +181,7 @@ def to_arviz(
     elif mixture.chains is None:
         check = {"pareto_k": _laplace_k(analysis)}
     sampled = arviz_export.ProgramDraws.of(mixture, fit, schema.names, draws, seed)
-    average = effects.average_effect_estimates(analysis, data)
+    average = averages.average_effect_estimates(analysis, data)
     sampled.export.add_estimates("average_effect", average, "treatment")
     if data is not None or analysis.training is not None or row_effects:
         rows, treatments = analysis.rows(data), Treatments.of(schema)
@@ -259,15 +259,15 @@ def report(
     `by`, as for `average_effect`, adds the effect in each group and a test of their differences.
     """
     treatments, dose, groups = Treatments.of(analysis.schema), None, None
-    table, roles = effects.average_effect(analysis, data, prob=prob), analysis.schema.roles
+    table, roles = averages.average_effect(analysis, data, prob=prob), analysis.schema.roles
     if analysis.schema.actions.doses is not None:
-        dose = effects.average_outcome(analysis, data, prob=prob), _slope(analysis, data, prob)
+        dose = averages.average_outcome(analysis, data, prob=prob), _slope(analysis, data, prob)
     if by is not None:
         # One dose is enough to compare groups by: the one whose effect is clearest.
         doses = None if dose is None else [(table.estimate.abs() / table.sd).fillna(0).idxmax()]
         groups = (
-            effects.average_effect(analysis, data, by=by, doses=doses, prob=prob),
-            effects.group_differences(analysis, data, by=by, doses=doses, prob=prob),
+            averages.average_effect(analysis, data, by=by, doses=doses, prob=prob),
+            averages.group_differences(analysis, data, by=by, doses=doses, prob=prob),
         )
     found = Effects(
         table,
@@ -289,7 +289,7 @@ def report(
 
 def _slope(analysis: Analysis, data: Any, prob: float) -> pd.DataFrame | None:
     try:
-        return effects.average_slope(analysis, data, prob=prob)
+        return averages.average_slope(analysis, data, prob=prob)
     except Unavailable:  # format 1 stored none
         return None
 
@@ -313,8 +313,8 @@ def card(analysis: Analysis, title: str) -> str:
 def store_summaries(analysis: Analysis) -> None:
     # Each one would be another pass over a Dask frame.
     targets = effects.targets(analysis)[: 1 if out_of_core.is_in_blocks(analysis, None) else None]
-    averages = [partial(effects.average_effect, target=target) for target in targets]
-    own = effects.average_outcome, _laplace_k, heterogeneity, sensitivity, explanations.leading
-    slope = [effects.average_slope] if analysis.schema.actions.doses else []
+    by_target = [partial(averages.average_effect, target=target) for target in targets]
+    own = averages.average_outcome, _laplace_k, heterogeneity, sensitivity, explanations.leading
+    slope = [averages.average_slope] if analysis.schema.actions.doses else []
     curves = [survival.survival_curves] if analysis.schema.roles.follow_ups else []
-    checks.store_summaries(analysis, *averages, *slope, *curves, *own, _model_means)
+    checks.store_summaries(analysis, *by_target, *slope, *curves, *own, _model_means)
