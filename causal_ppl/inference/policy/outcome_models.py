@@ -48,7 +48,8 @@ class OutcomeLearner:
 
         No prediction can then be negative, and so pay for other rows out of a budget.
         """
-        log = log[~log.y[:, self.column].isnan()]
+        if (missing := log.y[:, self.column].isnan()).any():
+            log = log[~missing]
         y = log.y[:, self.column]
         if isinstance(self.family, Hazard) or y.min() < 0 or y[~log.treated].any() or not y.any():
             return self
