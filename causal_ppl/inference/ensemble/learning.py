@@ -33,7 +33,7 @@ from causal_ppl.inference.search.level_fitting import with_levels, with_needed_l
 from causal_ppl.inference.search.level_screening import Term
 from causal_ppl.inference.search.outliers import winsorised
 from causal_ppl.inference.search.pruning import pruned
-from causal_ppl.inference.search.scoring import Scorer, shape_of
+from causal_ppl.inference.search.scoring import Branch, Scorer, shape_of
 from causal_ppl.models.families import Family
 from causal_ppl.models.grammar import fixed_program
 from causal_ppl.models.likelihood import Likelihood
@@ -82,8 +82,12 @@ def _searched(
         fit = scorer.rules.scored(_fixed(recipe.program, scorer, everything, rng))
         return finished(single(fit, family), scorer.rules.likelihood)
 
+    hopeless = frozenset[Branch]()
+
     def search(scorer: Scorer) -> list[Fit]:
-        return searched(scorer, everything, recipe, parents, rng, bar)
+        nonlocal hopeless
+        found, hopeless = searched(scorer, everything, recipe, parents, rng, bar)
+        return found
 
     if like is not None:
         programs, leader = _leading_programs(like), like.fits[0]
@@ -114,7 +118,7 @@ def _searched(
             best = on_sample.scored(best)
         best = pruned(best, on_sample, rng) if recipe.grammar.has("terms") else best
         best = fit_program(best.program, everything, rng, best.start, LAST_STEPS)
-        mixture = replace(mixture, best=scorer.rules.scored(best))
+        mixture = replace(mixture, best=scorer.rules.scored(best), hopeless=hopeless)
     return finished(mixture, on_sample.likelihood)
 
 

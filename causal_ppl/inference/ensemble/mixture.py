@@ -12,6 +12,7 @@ from causal_ppl.inference.ensemble.pooling import Member
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit
 from causal_ppl.inference.fitting.nuts import Chains
+from causal_ppl.inference.search.scoring import Branch
 from causal_ppl.models.factors import Rule
 from causal_ppl.models.families import Family
 from causal_ppl.models.program import Program
@@ -49,6 +50,7 @@ class Mixture:
     refit_share: float = REFIT_SHARE
     zeros: Zeros | None = None  # needs a link
     loss: Mixture | None = None  # of who responds, or of the time to censoring
+    hopeless: frozenset[Branch] = frozenset()  # what refits need not search; never saved
 
     @property
     def own_share(self) -> float:

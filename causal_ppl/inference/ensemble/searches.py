@@ -27,7 +27,7 @@ from causal_ppl.inference.search.outliers import winsorised
 from causal_ppl.inference.search.rule_proposals import Proposer
 from causal_ppl.inference.search.rule_screening import Screen
 from causal_ppl.inference.search.rule_search import RuleSearch
-from causal_ppl.inference.search.scoring import HOPELESS, Scorer, shape_of
+from causal_ppl.inference.search.scoring import HOPELESS, Branch, Scorer, shape_of
 from causal_ppl.inference.search.wide_networks import LEAST_ROWS
 from causal_ppl.models.factors import IF_CONTROL, IF_TREATED, Rule
 from causal_ppl.models.families import Family
@@ -51,6 +51,7 @@ class Recipe:
     max_depth: int = 5
     structural_cost: float = 1.0
     are_arms: bool = True
+    skipped: frozenset[Branch] = frozenset()  # by refits, since they were hopeless on all rows
 
 
 def prepare(
@@ -175,15 +176,19 @@ def searched(
     parents: tuple[int, ...],
     rng: np.random.Generator,
     bar: tqdm | None,
-) -> list[Fit]:
-    """Run A*. With many rows, run it on a sample first, and go on from what that cannot rank."""
-    if len(scorer.rules.likelihood) <= 1.5 * FIRST_ROWS:
+) -> tuple[list[Fit], frozenset[Branch]]:
+    """Run A*: the best programs, and the branches that were hopeless.
+
+    With many rows, run it on a sample first, and go on from what that cannot rank.
+    """
+    if (rows := len(scorer.rules.likelihood)) <= 1.5 * FIRST_ROWS:
         holes = ("structure", "shape", *_wide(scorer, everything))
-        return Tree(holes, everything, bar).best_fits([opening(scorer)])
+        tree = Tree(holes, everything, bar, recipe.skipped)
+        return tree.best_fits([opening(scorer)]), tree.hopeless(rows)
     sample = scorer.rules.likelihood.sample(FIRST_ROWS)
     small = replace(prepare(sample, recipe, parents, rng), setting=scorer.setting)
-    root = opening(small)
-    found = Tree(("structure", "shape"), everything, bar).best_fits([root])
+    root, tree = opening(small), Tree(("structure", "shape"), everything, bar, recipe.skipped)
+    found = tree.best_fits([root])
     # Rules gain more from further rows than networks do, so they go on from further behind.
     allowed = {shape_of(root.fit.program): HOPELESS * len(sample)}
     kept = [
@@ -194,7 +199,7 @@ def searched(
     ]
     # More rows may call for what the sample shrank away, so the prior scales start afresh.
     programs = [(fit.program, replace(fit.start, precision={})) for fit in kept]
-    return continued(programs, scorer, everything, bar)
+    return continued(programs, scorer, everything, bar), tree.hopeless(len(sample))
 
 
 def continued(

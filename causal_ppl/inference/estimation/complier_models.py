@@ -107,4 +107,5 @@ class ComplierLearner(Learner):
         return models.with_main(synthesise(rows, rows.y[:, 0], family, recipe, rng, **how))
 
     def after(self, models: Models) -> ComplierLearner:
-        return replace(self, complier_family=models.main.family, whole=models.logging)
+        recipe, family = replace(self.recipe, skipped=models.main.hopeless), models.main.family
+        return replace(self, recipe=recipe, complier_family=family, whole=models.logging)

@@ -114,10 +114,11 @@ class Learner:
         return self.models(log, logging, rng)
 
     def after(self, models: Models) -> Learner:
-        """Refits keep the main fit's model of the noise, and find all else for themselves."""
+        """Refits keep the main fit's model of the noise, and skip what was hopeless on all rows."""
         (first,) = self.families
         family = replace(models.main.family, ceiling=first.ceiling, intercepts=first.intercepts)
-        return replace(self, families=(family,), whole=models.logging)
+        recipe = replace(self.recipe, skipped=models.main.hopeless)
+        return replace(self, recipe=recipe, families=(family,), whole=models.logging)
 
     def with_users(self, models: Models, log: Log, seed: int) -> Models:
         """The models with the user's beside them, fitted on the same rows and still unweighted."""

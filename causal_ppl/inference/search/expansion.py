@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 from causal_ppl.inference.fitting.gauss_newton import Fit
 from causal_ppl.inference.search import column_selection
 from causal_ppl.inference.search.astar import MARGIN, Scored, search
-from causal_ppl.inference.search.scoring import Scorer, shape_of
+from causal_ppl.inference.search.scoring import HOPELESS, Branch, Scorer, shape_of
 from causal_ppl.inference.search.wide_networks import widened
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.networks import Network
@@ -29,6 +29,7 @@ from causal_ppl.models.program import Program
 from causal_ppl.runtime import note
 
 LEAST_GAIN = 1.0  # nats, below which a round of rules closes their hole
+FAR_BEHIND = 10 * MARGIN  # nats; on few rows, a smaller gap may be luck
 # Caps on work. The paper's grammar is endless, and gets one expansion for each level of depth.
 MAX_ROUNDS = 24
 MAX_EXPANSIONS = {"default": 60, "paper": MAX_ROUNDS + 5}
@@ -55,7 +56,9 @@ class Tree:
     holes: tuple[Hole, ...]  # those that open once rules are closed
     everything: Likelihood  # all rows, for wide networks; programs are scored on a sample
     bar: tqdm | None = None
+    skipped: frozenset[Branch] = frozenset()
     trained: dict[tuple, Fit] = field(default_factory=dict)
+    best_scores: dict[Branch, float] = field(default_factory=dict)
 
     def roots(self, nodes: Iterable[Node]) -> list[Scored[Node]]:
         reached = (self._reached(node.fit, node.scorer, np.inf, node.rounds) for node in nodes)
@@ -69,6 +72,11 @@ class Tree:
             note("The search stopped at its cap on expansions; a better program may exist.")
         fits = {shape_of(s.node.fit.program.base_model): s.node.fit for s in found.complete[::-1]}
         return sorted(fits.values(), key=lambda fit: fit.score)
+
+    def hopeless(self, rows: int) -> frozenset[Branch]:
+        """The branches in which no program came near the best, in a search of this many rows."""
+        limit = min(self.best_scores.values()) + max(HOPELESS * rows, FAR_BEHIND)
+        return frozenset(own for own, score in self.best_scores.items() if score > limit)
 
     def expand(self, node: Node) -> Iterator[Scored[Node]]:
         if self.bar is not None:
@@ -84,6 +92,8 @@ class Tree:
         # The paper's grammar has no opening program: that only chooses the columns.
         if not (is_opening and scorer.grammar.name == "paper"):
             yield Scored(Node(fit, scorer), fit.score, complete=True)
+            best = self.best_scores.get(scorer.branch, np.inf)
+            self.best_scores[scorer.branch] = min(best, fit.score)
         if scorer.grammar.has("terms") and hope >= LEAST_GAIN and rounds < MAX_ROUNDS:
             yield Scored(Node(fit, scorer, "rules", None, rounds, hope), fit.score - hope, False)
             return
@@ -111,8 +121,11 @@ class Tree:
             scorer.setting,
             screened=column_selection.predictors(node.fit, len(scorer.setting.covariates)),
         )
-        scorer = replace(scorer, setting=setting)
-        return self._partial(scorer.grammar.start(setting), scorer, None)
+        for program in scorer.grammar.start(setting):
+            branch = tuple(part.key for part in program.with_tables(()).nodes)
+            if branch not in self.skipped:
+                own = replace(scorer, setting=setting, branch=branch)
+                yield from self._partial([program], own, None)
 
     def _fill_grammar(self, node: Node) -> Iterator[Scored[Node]]:
         assert node.partial is not None

@@ -33,6 +33,8 @@ from causal_ppl.runtime import draw_seed
 MANY_RULES = 14  # a network seldom overtakes a program that needed this many
 HOPELESS = 0.02  # nats a row behind, from which neither more steps nor more rows make a winner
 
+type Branch = tuple[str, ...]  # of the search: the parts of the base model that it starts from
+
 
 @dataclass(frozen=True)
 class Scorer:
@@ -47,6 +49,7 @@ class Scorer:
     setting: Setting
     seed: int
     reference: Fit | None = None
+    branch: Branch = ()
 
     def rng(self, program: Program) -> np.random.Generator:
         return np.random.default_rng([self.seed, zlib.crc32(repr(shape_of(program)).encode())])
