@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -27,9 +28,9 @@ class Inputs(NamedTuple):
 
     def columns(self, columns: tuple[int, ...]) -> Tensor:
         """The given columns, side by side; covariates come first."""
-        own, acted = [c for c in columns if c >= 0], [-1 - c for c in columns if c < 0]
-        if not own or not acted:
-            return _take(self.action, acted) if acted else _take(self.x, own)
+        own, acted = _sides(columns)
+        if own is None or acted is None:
+            return _take(self.x, own or slice(0)) if acted is None else _take(self.action, acted)
         parts = _take(self.x, own), _take(self.action, acted)
         rows = np.broadcast_shapes(parts[0].shape[:-1], parts[1].shape[:-1])
         return torch.cat([part.expand(*rows, -1) for part in parts], -1)
@@ -39,16 +40,11 @@ class Inputs(NamedTuple):
 
         A vector of weights gives shape (...), and a (columns, units) matrix gives (units, ...).
         """
-        own, acted = [c for c in columns if c >= 0], [-1 - c for c in columns if c < 0]
-        if not acted:
-            return contracted(weight, _take(self.x, own).movedim(-1, 0))
-        sides = ((self.x, own, weight[: len(own)]), (self.action, acted, weight[len(own) :]))
-        sums = [
-            contracted(part, _take(table, taken).movedim(-1, 0))
-            for table, taken, part in sides
-            if taken
-        ]
-        return sums[0] if len(sums) == 1 else sums[0] + sums[1]
+        own, acted = _sides(columns)
+        if own is None or acted is None:
+            return contracted(weight, self.columns(columns).movedim(-1, 0))
+        first, second = _take(self.x, own).movedim(-1, 0), _take(self.action, acted).movedim(-1, 0)
+        return contracted(weight[: len(first)], first) + contracted(weight[len(first) :], second)
 
 
 class Shortlists(Inputs):
@@ -73,11 +69,28 @@ def contracted(weight: Tensor, table: Tensor) -> Tensor:
     return weight.t() @ table if table.dim() == 2 else torch.tensordot(weight, table, ([0], [0]))
 
 
-def _take(table: Tensor, columns: list[int]) -> Tensor:
-    start = columns[0] if columns else 0
-    if columns == list(range(start, start + len(columns))):
-        return table[..., start : start + len(columns)]
-    return table.movedim(-1, 0)[columns].movedim(0, -1)
+def inner(left: Tensor, right: Tensor) -> Tensor:
+    """Over the last dimension. Row by row, `einsum` would run a tiny matrix product for each."""
+    if left.shape == right.shape:
+        return (left * right).sum(-1)
+    return torch.einsum("...r,...r->...", left, right)
+
+
+@lru_cache(maxsize=256)
+def _sides(columns: tuple[int, ...]) -> tuple[Any, Any]:
+    """Where the covariates and the action's columns are, as a slice if they adjoin; or None."""
+
+    def index(own: list[int]) -> slice | list[int]:
+        return slice(own[0], own[-1] + 1) if own == [*range(own[0], own[-1] + 1)] else own
+
+    sides = [c for c in columns if c >= 0], [-1 - c for c in columns if c < 0]
+    return tuple(index(own) if own else None for own in sides)  # type: ignore[return-value]
+
+
+def _take(table: Tensor, index: slice | list[int]) -> Tensor:
+    if isinstance(index, slice):
+        return table[..., index]
+    return table.movedim(-1, 0)[index].movedim(0, -1)
 
 
 def action_columns(options: Tensor, option: Tensor, dose: Tensor) -> Tensor:
@@ -171,6 +184,18 @@ class Log(PerRow):
         extras = [part.to(self.x) for part in (self.propensity, self.levels) if part is not None]
         x = torch.cat([self.x, *extras], -1) if extras else self.x
         return Inputs(x.to(dtype), action_columns(self.options.to(dtype), self.option, self.dose))
+
+    @cached_property
+    def level_codes(self) -> np.ndarray:
+        """`levels`, shaped (groupings, rows), for the many tests that read them."""
+        assert self.levels is not None
+        return self.levels.T.long().contiguous().cpu().numpy()
+
+    @cached_property
+    def level_counts(self) -> list[int]:
+        """How many codes each grouping has, with any that only these rows show."""
+        pairs = zip(self.groupings, self.level_codes, strict=True)
+        return [max(grouping.size, int(codes.max()) + 1) for grouping, codes in pairs]
 
     def with_public_levels(self) -> Log:
         if self.levels is None:

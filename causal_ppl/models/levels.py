@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from torch import Tensor
 
 from causal_ppl.frames.log import Inputs
@@ -10,11 +11,11 @@ from causal_ppl.models.priors import Params
 from causal_ppl.models.terms import Call, Term, Terms
 
 
-def cell_of(codes: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+def cell_of[T: (np.ndarray, Tensor)](codes: Sequence[T], sizes: Sequence[int]) -> T:
     """One code for each combination. It is 0, for unknown, if any part is."""
-    cell = codes[0].long()
+    cell = codes[0]
     for code, size in zip(codes[1:], sizes[1:], strict=True):
-        cell = (cell * size + code.long()) * ((cell > 0) & (code > 0))
+        cell = (cell * size + code) * ((cell > 0) & (code > 0))
     return cell
 
 
@@ -34,7 +35,7 @@ class Levels(Primitive):
     cost = 0.0
 
     def cells(self, inputs: Inputs) -> Tensor:
-        codes = [inputs.x[..., place] for place in self.settings["places"]]
+        codes = [inputs.x[..., place].long() for place in self.settings["places"]]
         sizes = self.settings["sizes"]
         return cell_of([own * (own < size) for own, size in zip(codes, sizes, strict=True)], sizes)
 

@@ -51,7 +51,8 @@ class Likelihood:
         return self.log.shuffle(np.random.default_rng(0))
 
     def sample(self, count: int) -> Likelihood:
-        if len(self) <= count:
+        """About this many rows. Leaving out under a third of them would save too little."""
+        if len(self) <= 1.5 * count:
             return self
         rows = self.sample_order[:count].sort().values
         return Likelihood(self.log[rows], self.y[rows], self.family)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from causal_ppl.frames.features import DOSE
-from causal_ppl.frames.log import Inputs, contracted
+from causal_ppl.frames.log import Inputs, contracted, inner
 from causal_ppl.models.primitive import Leaf, Linear, Primitive
 from causal_ppl.models.priors import Params, Prior
 
@@ -165,8 +165,7 @@ class Kernel(Leaf):
             turn = angles(slice(own, None))
             even, odd = even * turn.cos() + odd * turn.sin(), odd * turn.cos() - even * turn.sin()
         angle = angles(slice(own))
-        inner = "...w,...w->..."
-        return torch.einsum(inner, angle.cos(), even) + torch.einsum(inner, angle.sin(), odd)
+        return inner(angle.cos(), even) + inner(angle.sin(), odd)
 
 
 def _primes() -> Iterator[int]:
@@ -197,4 +196,4 @@ class Match(Leaf):
 
     def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
         sides = [inputs.project(columns, params[name]) for name, columns in self.sides.items()]
-        return torch.einsum("r...,r...->...", *sides)
+        return inner(*(side.movedim(0, -1) for side in sides))

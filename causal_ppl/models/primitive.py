@@ -219,8 +219,8 @@ class Graph:
     def unpack(self, flat: Tensor) -> dict[Primitive, dict[str, Tensor]]:
         """Views of a flat vector by node; leading dimensions are kept."""
         values: dict[Primitive, dict[str, Tensor]] = {}
-        for site in self.sites:
-            block = flat[..., site.span]
+        sizes = [site.span.stop - site.span.start for site in self.sites]
+        for site, block in zip(self.sites, flat.split_with_sizes(sizes, -1), strict=True):
             if len(site.prior.shape) != 1:
                 block = block.reshape((*flat.shape[:-1], *site.prior.shape))
             values.setdefault(site.node, {})[site.key] = block

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from causal_ppl.frames.log import Inputs
+from causal_ppl.frames.log import Inputs, inner
 from causal_ppl.models.primitive import Primitive
 from causal_ppl.models.priors import Params, Prior
 
@@ -22,7 +22,8 @@ def layer(inputs: int, units: int, gain: float = 1.0, scale: float = 1.0) -> Pri
 
 def dense(signal: Tensor, weight: Tensor) -> Tensor:
     """A stack of weights gives a stack of results."""
-    return signal @ weight[..., 1:, :] + weight[..., :1, :]
+    bias, slopes = weight.split([1, weight.shape[-2] - 1], -2)
+    return (signal @ slopes).add_(bias)
 
 
 class TwoTowers(Primitive):
@@ -57,9 +58,9 @@ class TwoTowers(Primitive):
             silu(dense(silu(dense(x, params["input"])), params["hidden"])), params["output"]
         )
         other = inputs.of_actions(partial(self._action_tower, params))
-        halves = (side.split([RANK, GATE_RANK], -1) for side in (own[..., 1:], other))
-        size, gate = (torch.einsum("...r,...r->...", *pair) for pair in zip(*halves, strict=True))
-        return own[..., 0] + 2 * size * gate.sigmoid()
+        level, *halves = own.split([1, RANK, GATE_RANK], -1)
+        size, gate = map(inner, halves, other.split([RANK, GATE_RANK], -1), strict=True)
+        return torch.addcmul(level[..., 0], size, gate.sigmoid(), value=2)
 
     def _action_tower(self, params: Params, action: Tensor) -> Tensor:
         steps = torch.tanh(2 * (action[..., 1:2] - action.new_tensor(DOSE_KNOTS))) / 2

@@ -181,11 +181,11 @@ def searched(
 
     With many rows, run it on a sample first, and go on from what that cannot rank.
     """
-    if (rows := len(scorer.rules.likelihood)) <= 1.5 * FIRST_ROWS:
+    sample = scorer.rules.likelihood.sample(FIRST_ROWS)
+    if sample is scorer.rules.likelihood:
         holes = ("structure", "shape", *_wide(scorer, everything))
         tree = Tree(holes, everything, bar, recipe.skipped)
-        return tree.best_fits([opening(scorer)]), tree.hopeless(rows)
-    sample = scorer.rules.likelihood.sample(FIRST_ROWS)
+        return tree.best_fits([opening(scorer)]), tree.hopeless(len(sample))
     small = replace(prepare(sample, recipe, parents, rng), setting=scorer.setting)
     root, tree = opening(small), Tree(("structure", "shape"), everything, bar, recipe.skipped)
     found = tree.best_fits([root])

@@ -41,10 +41,7 @@ class Term(NamedTuple):
     def sizes(self, log: Log) -> tuple[int, ...]:
         if not self.groupings:
             return (int(self.codes(log).max()) + 1,)
-        assert log.levels is not None
-        return tuple(
-            max(log.groupings[p].size, int(log.levels[:, p].max()) + 1) for p in self.groupings
-        )
+        return tuple(log.level_counts[place] for place in self.groupings)
 
     def name(self, log: Log) -> str:
         places = self.groupings or cluster_terms(log)[0].groupings
@@ -59,8 +56,7 @@ class Term(NamedTuple):
     def codes(self, log: Log) -> np.ndarray:
         if not self.groupings and log.cluster is not None:
             return log.cluster.cpu().numpy() + 1
-        assert log.levels is not None
-        return cell_of([log.levels[:, p] for p in self.groupings], self.sizes(log)).cpu().numpy()
+        return cell_of([log.level_codes[place] for place in self.groupings], self.sizes(log))
 
 
 class Between(NamedTuple):

@@ -11,7 +11,7 @@ from causal_ppl.frames.features import TREATED
 from causal_ppl.frames.log import Inputs
 from causal_ppl.inference.search.rule_prior import BIT
 from causal_ppl.models.factors import ABOVE, BELOW, FALL, LINE, RISE, Factor, Rule, make_rule
-from causal_ppl.models.likelihood import CACHED_ROWS, Likelihood
+from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.rules import USUAL_SCALE, Rules
 
 KNOTS = 15  # for screening; thresholds are then moved to any gap in the data
@@ -85,7 +85,7 @@ class Screen:
 
     def __init__(self, likelihood: Likelihood, columns: Sequence[int]) -> None:
         self.likelihood = likelihood
-        self.inputs = inputs = likelihood.sample(CACHED_ROWS).inputs  # enough to place knots
+        self.inputs = inputs = next(likelihood.blocks())[1]  # enough to place knots
         treated = (inputs.action[:, 0] > 0).cpu().numpy()
         values = {column: _values(inputs, column) for column in columns if column != TREATED}
         # Controls have no dose and no candidate, so knots on those come from treated rows.
