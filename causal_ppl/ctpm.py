@@ -198,7 +198,8 @@ class CTPM(Estimator):
         )
         split = Split(held, replace(fitted, models=first.models, policy=first))
         # Values come from the split, so only overlap and balance need cross-fitting.
-        training = Training(rows, replace(learner.learner, families=()), splits=1, holdout=split)
+        repeated = replace(learner.learner, families=(), whole=policy.models.logging)
+        training = Training(rows, repeated, splits=1, holdout=split)
         self._fit = out_of_core.with_all_rows(Analysis(fitted, training, self.device), blocks)
         return self
 

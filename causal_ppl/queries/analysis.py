@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -35,6 +35,7 @@ class Split[F: Fitted]:
 
     held: Tensor
     fitted: F
+    kept: dict[str, Any] = field(default_factory=dict, init=False)  # what several answers need
 
 
 @dataclass

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from xarray import DataTree
 
 STRENGTH = 0.03  # of a hidden confounder, unless another is asked for
+DESCRIBED_ROWS = 10_000  # enough for the shares of doses, where no row's dose depends on others
 
 
 def summarised(analysis: PolicyAnalysis, share: Any = None, budget: Any = None) -> Request:
@@ -114,6 +115,7 @@ def _dose_shares(analysis: PolicyAnalysis, data: Any, request: Request) -> pd.Da
     def compute() -> pd.DataFrame:
         rows, policy = analysis.rows(data), analysis.fitted.policy
         log = campaign.logged(rows)
+        log = log[:DESCRIBED_ROWS] if log.subject is None and request.key == (None, ()) else log
         plan = campaign.prorated(policy, log, rows).plan(policy.subjects(log))[0]
         return recommendations.dose_shares(log, plan, doses)
 

@@ -67,7 +67,7 @@ class Request:
             if actions.doses is None:
                 raise ValueError("`doses` needs a model that was fitted with `dose`.")
             given = read_doses(self.doses, actions.doses.feature.source)
-            usual = replace(usual, doses=actions.doses.encode(given))
+            usual = replace(usual, doses=actions.doses.encode(given), contenders=None)
         if self.candidates is None:
             return actions, usual
         offered, same = actions.restricted(self.candidates)

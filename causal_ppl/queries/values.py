@@ -1,7 +1,7 @@
 """What a fitted CTPM's plans are worth, on rows that it never saw."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -38,11 +38,15 @@ class Trial:
     policy: TrainedPolicy
     allocator: Allocator  # with the limits prorated
     evaluator: Evaluator
+    kept: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, analysis: PolicyAnalysis, data: Any, campaign: Campaign | None = None) -> Trial:
         whole = analysis.rows(data)
-        return cls.on(analysis, whole, *analysis.held_out(whole)[0], campaign)
+        trial = cls.on(analysis, whole, *analysis.held_out(whole)[0], campaign)
+        split = analysis.trained.holdout if data is None else None
+        is_free = not trial.allocator.limits.binds and trial.log.eligible is None
+        return replace(trial, kept=split.kept) if split and is_free else trial
 
     @classmethod
     def on(
@@ -63,7 +67,9 @@ class Trial:
         return cls(rows, log, policy, allocator, evaluator)
 
     def plan(self) -> Plan:
-        return self.allocator.plan(self.policy.subjects(self.log))[0]
+        if "plan" not in self.kept:
+            self.kept["plan"] = self.allocator.plan(self.policy.subjects(self.log))[0]
+        return self.kept["plan"]
 
     def chances(self, plan: Plan) -> StochasticPlan:
         return StochasticPlan.before_the_lot(plan, self.policy.subjects(self.log))

@@ -72,7 +72,7 @@ _ADDED: dict[str, dict[str, Any]] = {
         "loss": None,
     },
     "action_value_model": {"shortlist": 24, "finalists": None},
-    "action_set": {"stock": None},
+    "action_set": {"stock": None, "contenders": None},
     "format_1_rule": {"first_gradient": None},
     "choice_model": {"sparsity": 0.0},
     "schema": {"groupings": ()},

@@ -136,7 +136,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "format_1_rule": (Format1Rule, _RULE),
     "spend_curve": (SpendCurve, "predicted ratio sd floor least"),
     "action_value_model": (ActionValueModel, "models control_dose shortlist finalists"),
-    "action_set": (ActionSet, "options logged is_new familiar charges doses stock"),
+    "action_set": (ActionSet, "options logged is_new familiar charges doses stock contenders"),
     "constant_actions": (ConstantActions, "option dose effects level"),
     "limits": (Limits, "share weights amounts stock quotas"),
     "quota": (Quota, "setting source labels rows"),

@@ -13,6 +13,7 @@ from causal_ppl.inference.fitting.gradient_descent import (
     first_values,
 )
 from causal_ppl.models.propensity import ChoicePropensity
+from causal_ppl.runtime import chunks
 
 BATCH, STEPS, CHECK_EVERY, PATIENCE = 512, 1_200, 25, 4
 RATE = 0.03
@@ -42,13 +43,22 @@ class ChoiceFit:
 
 
 def fit_choices(
-    x: Tensor, chosen: Tensor, weight: Tensor, features: Tensor, rng: np.random.Generator
+    x: Tensor,
+    chosen: Tensor,
+    weight: Tensor,
+    features: Tensor,
+    rng: np.random.Generator,
+    whole: ChoiceFit | None = None,
 ) -> ChoiceFit:
-    """Fit to rows in random order. The covariates are used only if held-out rows call for them."""
+    """Fit to rows in random order. The covariates are used only if held-out rows call for them.
+
+    They are not tried on part of a log if the fit to the `whole` of it had no use for them.
+    """
     counts = torch.bincount(chosen, weight, len(features)) + 1e-9
     flat = ChoiceFit(features, counts / counts.sum())
     held = min(len(x) // 4, MAX_CHECK_ROWS)
-    if held < 20:
+    is_known_flat = whole is not None and whole.params is None and len(whole.shares) == len(counts)
+    if held < 20 or is_known_flat:
         return flat
     x, weight = x.float(), (weight / weight.mean()).float()
     model = ChoicePropensity(x.shape[1], features, flat.shares, LASSO * len(x) ** 0.5)
@@ -58,8 +68,11 @@ def fit_choices(
     def fit_of(rows: slice | Tensor) -> Tensor:
         return weight[rows] * model.log_probs(params, x[rows]).gather(1, chosen[rows, None])[:, 0]
 
-    with torch.no_grad():
-        start = best = fit_of(slice(held))
+    @torch.no_grad()
+    def check() -> Tensor:
+        return torch.cat([fit_of(rows) for rows in chunks(held, 4 * len(features))])
+
+    start = best = check()
     kept, waited = None, 0
     for step in range(1, STEPS + 1):
         rows = torch.from_numpy(rng.integers(held, len(x), BATCH))
@@ -68,9 +81,7 @@ def fit_choices(
             optimiser.param_groups[0]["lr"] = RATE / (1 + step / 100 + waited)
             descend(optimiser, -prior / len(x) - fit_of(rows).mean())
         if step % CHECK_EVERY == 0:
-            with torch.no_grad():
-                checked = fit_of(slice(held))
-            waited += 1
+            checked, waited = check(), waited + 1
             if checked.mean() > best.mean() + 2e-4:
                 best, waited = checked, 0
                 kept = {key: value.detach().clone() for key, value in params.items()}

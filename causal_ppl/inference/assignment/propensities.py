@@ -214,9 +214,12 @@ class LoggingPolicy:
         treated, share = self.treated(log), self.treated_share
         return 1 - treated >= FLOOR * (1 - share), treated >= FLOOR * share
 
-    def option_support(self, log: Log) -> Tensor:
+    def option_support(self, log: Log, places: Tensor | slice = slice(None)) -> Tensor:
+        """Shape (rows, places), for places among the options that are not the control."""
         shares = self.option.shares.to(log.weight)
-        return self.options(log) >= FLOOR * shares
+        if log.known.options is None and self.option.params is None:
+            return torch.ones_like(shares[places], dtype=torch.bool).expand(len(log), -1)
+        return self.options(log)[:, places] >= FLOOR * shares[places]
 
     def dose_support(
         self, log: Log, option: Tensor, option_columns: Tensor, doses: Tensor
@@ -256,6 +259,7 @@ def fit_logging_policy(
     """Learn the logging policy. Also returns the log with its out-of-fold propensity columns.
 
     It keeps the exclusions and knots of a policy that it is `like`, so the two can be combined.
+    Choices in which that one found no pattern are not searched for one again.
     """
     share = (
         float((log.weight * log.treated).sum() / log.weight.sum()) if not log.treated.all() else 1.0
@@ -282,13 +286,15 @@ def fit_logging_policy(
     policy = replace(policy, traits=traits)
     if len(unlogged) > 1 and not uniform_option:
         chosen, features = treated.option - 1, policy.option.features
-        policy = replace(policy, option=fit_choices(x, chosen, treated.weight, features, rng))
+        option = fit_choices(x, chosen, treated.weight, features, rng, like and like.option)
+        policy = replace(policy, option=option)
     if doses is not None:
         policy = replace(policy, ranges=DoseRanges.learn(treated))
     if doses is not None and not uniform_dose:
         x = torch.cat([x, treated.options[treated.option, 2:]], 1)
         chosen, features = doses.bin_of(treated.dose), DosePropensity.describe(doses.points)
-        policy = replace(policy, dose=fit_choices(x, chosen, treated.weight, features, rng))
+        dose = fit_choices(x, chosen, treated.weight, features, rng, like and like.dose)
+        policy = replace(policy, dose=dose)
     return policy, policy.with_features(log, expected)
 
 

@@ -14,6 +14,9 @@ from causal_ppl.runtime import chunks
 # A subject chooses among every action if there are few, and otherwise among the best options.
 FEW_ACTIONS, SHORTLIST = 480, 24
 BASELINE_ACTIONS = 1_024  # of the logged policy, over which its outcome is averaged
+# Contenders are the best few options of this many subjects. They serve only if they hold the best
+# of nearly all other subjects too.
+SURVEYED_ROWS, BEST_FEW, MOST_MISSED = 5_000, 3, 0.01
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class ActionSet:
     charges: Tensor  # (options, costs)
     doses: Tensor
     stock: Tensor | None = None  # each option's place among those with a capacity, or -1
+    contenders: Tensor | None = None  # of a long catalogue: all that are worth trying, unpriced
 
     @classmethod
     def of(
@@ -41,7 +45,9 @@ class ActionSet:
         """Judge options against the logged ones. `same` is each one's logged number, or -1."""
         seen = 1 + (shares > NEVER).nonzero()[:, 0].cpu()
         is_new = ~torch.isin(same, seen) & (same != 0)
-        nearest = seen[torch.cdist(options, logged[seen]).argmin(1)]
+        nearest = same.index_put(
+            (is_new,), seen[torch.cdist(options[is_new], logged[seen]).argmin(1)]
+        )
         low, high = logged[seen].aminmax(dim=0)
         slack = 0.1 * (high - low)
         inside = ((options >= low - slack) & (options <= high + slack)).all(1)
@@ -49,7 +55,7 @@ class ActionSet:
         described = (options[:, 2:] != 0).any(1)
         return cls(
             options,
-            nearest.where(is_new, same),
+            nearest,
             is_new,
             ~is_new | (inside & described),
             charges,
@@ -117,13 +123,40 @@ class ActionValueModel:
         self, subjects: Log, action_set: ActionSet, directions: Tensor
     ) -> Iterator[ActionValues]:
         """In chunks of rows. A long catalogue is cut to the best options in each direction."""
-        actions = max(self.actions(action_set), 2 * len(action_set.options))
+        option = self._tried(subjects, action_set, directions)
+        actions = max(self.actions(action_set), 2 * option.shape[1], len(action_set.options) // 4)
         if doses := self.models.logging.doses:  # support is judged over all bins
             actions = max(actions, self.actions(replace(action_set, doses=doses.values)))
         for rows in chunks(len(subjects), 64 + 4 * actions):
-            yield self._action_values(
-                self.models.logging.with_features(subjects[rows]), action_set, directions
-            )
+            featured = self.models.logging.with_features(subjects[rows])
+            yield self._action_values(featured, action_set, directions, option)
+
+    def _tried(self, subjects: Log, action_set: ActionSet, directions: Tensor) -> Tensor:
+        """Shape (1, options). A price, stock or ban on the contenders may let any option win."""
+        is_banned = subjects.eligible is not None and subjects.eligible.shape[1] > 1
+        is_free = len(directions) == 1 and action_set.stock is None and not is_banned
+        option = action_set.contenders if is_free else None
+        option = torch.arange(1, len(action_set.options)) if option is None else option
+        return option[None].to(subjects.option)
+
+    def with_contenders(self, subjects: Log, action_set: ActionSet, gradient: Tensor) -> ActionSet:
+        """For subjects in random order. Most of a long catalogue is nobody's best."""
+        count = len(action_set.options) - 1
+        if self.finalists is None or count <= 2 * self.shortlist or len(subjects) < SURVEYED_ROWS:
+            return action_set
+        option, tops = self._tried(subjects, action_set, gradient[None]), []
+        for rows in chunks(SURVEYED_ROWS, 8 * count):
+            part = self.models.logging.with_features(subjects[rows])
+            top = self._rough_gains(part, action_set, gradient[None], option)[0].topk(BEST_FEW)
+            tops.append(top.indices[top.values[:, 0].isfinite()].cpu() + 1)
+        best = torch.cat(tops)
+        missed = ~torch.isin(best[::2, 0], best[1::2])
+        if not missed.double().mean() <= MOST_MISSED:
+            return action_set
+        # Others fill up a short list, so that every subject still has a whole shortlist.
+        votes = torch.bincount(best.flatten(), minlength=count + 1)[1:]
+        kept = votes.topk(max(int(votes.count_nonzero()), self.shortlist + 1)).indices
+        return replace(action_set, contenders=kept.sort().values + 1)
 
     def action_values(
         self, subjects: Log, action_set: ActionSet, directions: Tensor
@@ -213,13 +246,24 @@ class ActionValueModel:
         rest = torch.cat([charges, charges.new_ones(1, *charges.shape[1:])])[..., None]
         return torch.cat([effects, rest.expand(-1, *effects.shape[1:])])
 
-    def _shortlist(
-        self, subjects: Log, x: Tensor, action_set: ActionSet, directions: Tensor, allowed: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Each row's best options at two doses, judged by each outcome's leading fit alone."""
+    def _allowed(self, subjects: Log, action_set: ActionSet, option: Tensor) -> Tensor:
+        """Which of these options each row may get, at some dose."""
+        logging, logged = self.models.logging, action_set.logged.to(option)[option[0]]
+        allowed = logging.option_support(subjects, logged - 1)
+        allowed = allowed & action_set.familiar.to(option.device)[option]
+        if logging.has_control:
+            allowed = allowed & torch.stack(logging.arm_support(subjects)).all(0)[:, None]
+        if (eligible := subjects.eligible) is None:
+            return allowed
+        return allowed & eligible.expand(-1, len(action_set.options) - 1)[:, option[0] - 1]
+
+    def _rough_gains(
+        self, subjects: Log, action_set: ActionSet, directions: Tensor, option: Tensor
+    ) -> Tensor:
+        """At the best of two doses, by each outcome's leading fit: (directions, rows, options)."""
         leading = [replace(m, fits=m.fits[:1], weights=(1.0,)) for m in self.models.outcomes]
         rough = replace(self, models=replace(self.models, outcomes=tuple(leading)))
-        option = torch.arange(1, len(action_set.options), device=x.device)[None]
+        x = subjects.inputs(torch.float32).x
         few = action_set.doses[sorted({len(action_set.doses) // 4, 3 * len(action_set.doses) // 4})]
         gains = [
             torch.tensordot(
@@ -227,41 +271,39 @@ class ActionValueModel:
             )
             for dose in few.split(1)
         ]
-        gain = torch.maximum(gains[0], gains[-1])[..., 0].masked_fill_(~allowed, -torch.inf)
+        allowed = self._allowed(subjects, action_set, option)
+        return torch.maximum(gains[0], gains[-1])[..., 0].masked_fill_(~allowed, -torch.inf)
+
+    def _shortlist(
+        self, subjects: Log, action_set: ActionSet, directions: Tensor, option: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's best options, and which of them it may get."""
+        gain = self._rough_gains(subjects, action_set, directions, option)
+        allowed = gain[0] > -torch.inf
         stocked = option[0, :0]
         if action_set.stock is not None:
-            stocked = (action_set.stock[1:] >= 0).nonzero()[:, 0].to(x.device)
+            stocked = (action_set.stock[1:] >= 0).nonzero()[:, 0].to(option)
             gain[..., stocked] = -torch.inf
         count = min(self.shortlist // len(directions), self.finalists or self.shortlist)
         best = gain.topk(count).indices.movedim(0, 1).flatten(1)
         best = torch.cat([best, stocked.expand(len(best), -1)], 1).sort().values
         repeated = torch.cat([torch.zeros_like(allowed[:, :1]), best[:, 1:] == best[:, :-1]], 1)
-        return best + 1, allowed.gather(1, best) & ~repeated
+        return option[0][best], allowed.gather(1, best) & ~repeated
 
     def _action_values(
         self,
         subjects: Log,
         action_set: ActionSet,
         directions: Tensor | None,
-        option: Tensor | None = None,
+        option: Tensor,
     ) -> ActionValues:
         logging, x = self.models.logging, subjects.inputs(torch.float32).x
         baseline = self._baseline(subjects, x)
-        if option is None:
-            option = torch.arange(1, len(action_set.options), device=x.device)[None]
         logged = action_set.logged.to(x.device)
-        allowed = (
-            logging.option_support(subjects)[:, logged[option[0]] - 1]
-            & action_set.familiar.to(x.device)[option]
-        )
-        if logging.has_control:
-            allowed = allowed & torch.stack(logging.arm_support(subjects)).all(0)[:, None]
-        eligible = subjects.eligible
-        if eligible is not None:
-            eligible = eligible.expand(-1, len(action_set.options) - 1)
-            allowed = allowed & eligible[:, option[0] - 1]
         if directions is not None and option.shape[1] > self._listed(action_set):
-            option, allowed = self._shortlist(subjects, x, action_set, directions, allowed)
+            option, allowed = self._shortlist(subjects, action_set, directions, option)
+        else:
+            allowed = self._allowed(subjects, action_set, option)
         allowed = allowed[..., None]
         if logging.doses:
             columns = action_set.options.to(x)[option]
@@ -281,7 +323,8 @@ class ActionValueModel:
             level[:, : len(baseline)] = self._uncentred(baseline)
             # Everyone must get something, even a subject unlike any in the log.
             is_open = ~familiar[:, None]
-            if eligible is not None:
+            if subjects.eligible is not None:
+                eligible = subjects.eligible.expand(-1, len(action_set.options) - 1)
                 is_open = is_open & eligible.gather(1, option.expand(len(x), -1) - 1)
             allowed = allowed | is_open[..., None]
         return ActionValues(

@@ -77,6 +77,7 @@ class PolicyLearner:
         value_model = self._value_model(models, featured, rng)
         action_set, subjects = self._action_set(log, models), acting_view(log, self.columns)
         constants = survey_constants(value_model, subjects, action_set, self.goal)[0]
+        action_set = value_model.with_contenders(subjects, action_set, decision.usual_gradient)
         tested = self.learner.with_users(first.models, log[~held], seed)
         first = replace(first, models=stack(Nuisance.of(log[held], tested)).models[0])
         models = self.learner.with_users(models, log, seed).stacked_like(first.models)
@@ -108,9 +109,9 @@ class PolicyLearner:
         models = Models(logging, tuple(whole for whole, _ in fits))
         action_set = self._action_set(log, models)
         value_model = self._value_model(models, featured, rng)
-        decision, constants = self._untrained(
-            value_model, acting_view(log, self.columns), action_set
-        )
+        subjects = acting_view(log, self.columns)
+        decision, constants = self._untrained(value_model, subjects, action_set)
+        action_set = value_model.with_contenders(subjects, action_set, decision.usual_gradient)
         recorder = Recorder(decision, action_set, self.columns, self.doubly_robust)
         most = 2 * recorder.most_rows // 3 // FOLDS
         rows = Experience.joined(

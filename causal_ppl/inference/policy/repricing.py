@@ -71,6 +71,6 @@ def repriced(policy: TrainedPolicy, goal: Goal, kept: list[int], charges: Tensor
     return replace(
         policy,
         decision=decision,
-        action_set=replace(policy.action_set, charges=charges),
+        action_set=replace(policy.action_set, charges=charges, contenders=None),
         constants=replace(policy.constants, effects=effects, level=level),
     )
