@@ -7,10 +7,12 @@ import resource
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 
 import causal_ppl as cp
 
@@ -38,6 +40,11 @@ def _nester_calls(n: int, folder: str):
         "effect": lambda: model.effect(data),
         "predict": lambda: model.predict(data),
         "average_effect": model.average_effect,
+        "average_effect, by": lambda: model.average_effect(by="x1"),
+        "group_differences": lambda: model.group_differences(by="x1"),
+        "average_outcome": model.average_outcome,
+        "cross_fitted": model.cross_fitted,
+        "explain": model.explain,
         **_shared(model, folder),
     }
 
@@ -54,7 +61,12 @@ def _ctpm_calls(n: int, folder: str):
         "recommend": lambda: policy.recommend(new),
         "recommend, budget": lambda: policy.recommend(new, budget={"cost": 0.1 * n}),
         "evaluate": lambda: policy.evaluate(new),
+        "recommend, explore": lambda: policy.recommend(new, explore=0.1),
         "curves": lambda: policy.curves(new),
+        "freeze": lambda: policy.freeze(new, budget={"cost": 0.1 * n}),
+        "rules": lambda: policy.rules(new),
+        "reprice": lambda: policy.reprice(maximize=2 * cp.Effect("revenue") - cp.Effect("cost")),
+        "dose_response": lambda: policy.dose_response(new.head(n // 10)),
         **_shared(policy, folder),
     }
 
@@ -66,6 +78,73 @@ def operations(calls) -> None:
             {n: {name: timed(call)[0] for name, call in calls(n, folder).items()} for n in SIZES}
         )
     show("Seconds by rows", table.assign(growth=table[SIZES[1]] / table[SIZES[0]]))
+
+
+def _wide_table(columns: int = 10, levels: int = 0) -> tuple[cp.NESTER, pd.DataFrame]:
+    rng, n = np.random.default_rng(0), 10_000
+    log = pd.DataFrame(rng.normal(size=(n, columns))).add_prefix("x")
+    risk = log.x0.copy()
+    if levels:
+        log["store"] = pd.Categorical(rng.integers(levels, size=n))
+        risk += rng.normal(0, 0.5, levels)[log.store.astype(int)]
+    model = cp.NESTER(treatment="t", outcome="y", covariates=list(log), progress=False)
+    log["t"] = rng.logistic(size=n) < risk
+    log["y"] = risk + np.abs(log.x1) + log.t * (1 + (log.x2 > 0)) + rng.normal(size=n)
+    return model, log
+
+
+def _long_catalogue(candidates: int) -> dict[str, float]:
+    rng, n = np.random.default_rng(0), 20_000
+    catalogue = pd.DataFrame(rng.normal(size=(candidates, 4))).add_prefix("trait")
+    log = pd.DataFrame(rng.normal(size=(n, 6))).add_prefix("x")
+    policy = cp.CTPM(
+        covariates=list(log),
+        treatment="t",
+        candidate="offer",
+        candidate_features=list(catalogue),
+        dose="dose",
+        maximize=cp.Effect("y") - cp.Cost(0.5),
+        progress=False,
+    )
+    log = log.assign(t=rng.random(n) < 0.7, offer=rng.integers(candidates, size=n))
+    log["dose"], match = rng.random(n), catalogue.trait0.to_numpy()[log.offer] * log.x1
+    log["y"] = log.x0 + log.t * (match + 3 * log.dose * (1 - log.dose)) + rng.normal(size=n)
+    with tempfile.TemporaryDirectory() as folder:
+        return {
+            "fit": timed(lambda: policy.fit(log, candidates=catalogue))[0],
+            "recommend": timed(policy.recommend, log)[0],
+            "save": timed(policy.save, Path(folder, "model.cppl"))[0],
+        }
+
+
+def growth() -> None:
+    """Ten times the columns, the levels or the candidates."""
+    seconds = {}
+    for setting, small in (("columns", 20), ("levels", 200)):
+        pairs = (_wide_table(**{setting: size}) for size in (small, 10 * small))
+        seconds[f"NESTER fit, {small} {setting}"] = [timed(m.fit, log)[0] for m, log in pairs]
+    few, many = map(_long_catalogue, (1_000, 10_000))
+    seconds |= {f"CTPM {call}, 1,000 candidates": [few[call], many[call]] for call in few}
+    table = pd.DataFrame(seconds, index=["seconds", "tenfold"]).T
+    show("Seconds", table.assign(growth=table.tenfold / table.seconds))
+
+
+def devices(n: int) -> None:
+    """The same calls on the CPU and on a GPU, after a small fit has paid for starting each."""
+    study = cp.datasets.make_study("interactions", n, n_covariates=25, random_state=1000)
+    market, seconds = cp.datasets.make_market("segments", n, random_state=1000), {}
+    for device in ("cpu", "cuda"):
+        model = cp.NESTER(**study.roles, device=device, progress=False).fit(study.data[:300])
+        fitting, policy = timed(
+            partial(ctpm, device=device), market.roles, market.log, market.candidates
+        )
+        seconds[device] = {
+            "NESTER fit": timed(model.fit, study.data)[0],
+            "effect": timed(model.effect, study.data)[0],
+            "CTPM fit": fitting,
+            "recommend": timed(policy.recommend, market.log)[0],
+        }
+        show(f"Seconds on {n:,} rows, {torch.get_num_threads()} threads", pd.DataFrame(seconds))
 
 
 def _peak() -> float:
@@ -120,7 +199,10 @@ if __name__ == "__main__":
         "nester_memory": lambda: fit_memory("nester"),
         "ctpm_memory": lambda: fit_memory("ctpm"),
         "recommend_memory": recommend_memory,
+        "growth": growth,
+        "devices": lambda: devices(settings.rows),
         "import": startup,
     }
-    for table in arguments(__doc__, tables).tables:
+    settings = arguments(__doc__, tables, rows=200_000)
+    for table in settings.tables:
         tables[table]()

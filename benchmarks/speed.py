@@ -1,13 +1,17 @@
 """Time beside the peers, on the same cores: `python -m benchmarks.speed acic`. Run it alone.
 
-Each side fits and then scores new rows, with intervals where it has them. The peers here use
-plain, untuned LightGBM, which is faster than the tuned one of the accuracy tables.
+Each side fits and then scores new rows, with intervals where it has them. NESTER and grf
+also give an average effect and a test of heterogeneity. The peers here use plain,
+untuned LightGBM, which is faster than the tuned one of the accuracy tables.
 """
 
 import os
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable
-from itertools import islice, product
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,8 +32,26 @@ def timed(work: Callable[..., Any], *args: Any) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def ours(task: tasks.Task) -> np.ndarray:
-    return nester(task).effect(task.test).estimate.to_numpy()
+def ours(task: tasks.Task, **settings: Any) -> np.ndarray:
+    model = nester(task, **settings)
+    model.average_effect(), model.heterogeneity()
+    return model.effect(task.test).estimate.to_numpy()
+
+
+def ours_in_processes(task: tasks.Task) -> np.ndarray:
+    return ours(task, n_jobs=CORES)
+
+
+def grf(task: tasks.Task) -> tuple[float, np.ndarray]:
+    """Timed inside R, so that starting it and reading files do not count."""
+    x, t, y, new = _arrays(task)
+    with tempfile.TemporaryDirectory() as folder:
+        np.savetxt(Path(folder, "train.csv"), np.column_stack([t, y, x]), delimiter=",")
+        np.savetxt(Path(folder, "test.csv"), new, delimiter=",")
+        script = Path(__file__).parent / "r" / "speed.R"
+        printed = subprocess.check_output(["Rscript", script, folder, str(CORES)], text=True)
+    seconds, *effects = map(float, printed.split())
+    return seconds, np.array(effects)
 
 
 def causal_forest(task: tasks.Task) -> np.ndarray:
@@ -48,16 +70,6 @@ def causal_forest(task: tasks.Task) -> np.ndarray:
     return forest.effect_inference(new).point_estimate
 
 
-def bcf(task: tasks.Task) -> np.ndarray:
-    from stochtree import BCFModel
-
-    x, t, y, new = _arrays(task)
-    model, settings = BCFModel(), {"random_seed": 0, "num_threads": CORES}
-    test = {"X_test": new, "Z_test": np.ones(len(new))}
-    model.sample(x, t.astype(float), y, **test, num_gfr=10, num_mcmc=500, general_params=settings)
-    return model.tau_hat_test.mean(1)
-
-
 def race(title: str, cases: list, peers: list[Callable]) -> None:
     # A first small run on each side pays for imports.
     warm_up = next(tasks.simulators(("few_rows",), (0,)))
@@ -66,7 +78,7 @@ def race(title: str, cases: list, peers: list[Callable]) -> None:
         method(warm_up)
     # The sides take turns, so that a slow spell of the machine falls on both.
     for task, method in product(cases, methods):
-        seconds, estimate = timed(method, task)
+        seconds, estimate = grf(task) if method is grf else timed(method, task)
         error = tasks.rmse(estimate, task.test_effect)
         rows.append({"method": method.__name__, "seconds": seconds, "root PEHE": error})
     table = pd.DataFrame(rows).groupby("method", sort=False).mean()
@@ -74,13 +86,7 @@ def race(title: str, cases: list, peers: list[Callable]) -> None:
 
 
 def acic() -> None:
-    cases = list(tasks.acic())
-    race("ACIC, all 10", cases, [causal_forest])
-    race("ACIC, first 3", cases[:3], [bcf])
-
-
-def ihdp() -> None:
-    race("IHDP, first 10", list(islice(tasks.ihdp(), 10)), [bcf])
+    race("ACIC, all 10", list(tasks.acic()), [ours_in_processes, causal_forest, grf])
 
 
 def large() -> None:
@@ -135,6 +141,6 @@ def policy() -> None:
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (acic, ihdp, large, policy)}
+    tables = {table.__name__: table for table in (acic, large, policy)}
     for table in arguments(__doc__, tables).tables:
         tables[table]()

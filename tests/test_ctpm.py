@@ -157,7 +157,7 @@ def test_tied_scores_share_their_place():
 
 def test_pareto_k_recovers_a_known_tail():
     weights = torch.tensor(np.random.default_rng(0).random(50_000) ** -0.8)
-    assert pareto_k(weights) == pytest.approx(0.8, abs=0.2)
+    assert pareto_k(weights.numpy()) == pytest.approx(0.8, abs=0.2)
 
 
 def test_dose_response_agrees_with_recommend_and_embeddings_with_its_match(offers):

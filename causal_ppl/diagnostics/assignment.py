@@ -15,7 +15,7 @@ from causal_ppl.frames.features import Feature
 from causal_ppl.frames.log import Log
 from causal_ppl.frames.schema import Schema
 from causal_ppl.inference.assignment.propensities import LoggingPolicy
-from causal_ppl.inference.assignment.weights import effective_size, pareto_k
+from causal_ppl.inference.assignment.weights import pareto_k
 from causal_ppl.inference.estimation.estimates import Estimate
 from causal_ppl.inference.estimation.nuisance import Nuisance
 from causal_ppl.inference.search.level_screening import Between, single_terms
@@ -123,28 +123,36 @@ def _decisions(nuisance: Nuisance, actions: Actions) -> Iterator[Decision]:
 
 def overlap(nuisance: Nuisance, schema: Schema) -> pd.DataFrame:
     """A row for each logged arm, candidate and bin of doses."""
-    rows = {}
-    for decision in _decisions(nuisance, schema.actions):
-        weight, counts = decision.weight, torch.bincount(decision.code).tolist()
-        for code, own in enumerate(decision.code.argsort(stable=True).split(counts)):
-            if len(own):
-                rows[decision.column, decision.labels[code]] = {
-                    "n": len(own),
-                    "ess": effective_size(weight[own]),
-                    # Rounded, since it is one subject's.
-                    "min_propensity": float(f"{float(decision.chance[own].min()):.3g}"),
-                    "clipped": int((decision.clipped[own] > 1.000001 * decision.chance[own]).sum()),
-                    "unsupported": float(decision.unsupported[code]),
-                    "pareto_k": pareto_k(weight[own]),
-                    "unweighted": effective_size(decision.log.weight[own]),
-                }
-    index = pd.MultiIndex.from_arrays(
-        [pd.Index(level, dtype=object) for level in zip(*rows, strict=True)],
-        names=["column", "action"],
-    )
-    table = pd.DataFrame(rows.values(), index=index)
+    decisions = [*_decisions(nuisance, schema.actions)]
+    table = pd.concat(map(_overlap_of, decisions), ignore_index=True)
+    # Left to infer, pandas would turn an arm 1 that stands beside a dose 0.5 into 1.0.
+    keys = [(own.column, own.labels[k]) for own in decisions for k in own.code.unique().tolist()]
+    levels = [pd.Index(level, dtype=object) for level in zip(*keys, strict=True)]
+    table.index = pd.MultiIndex.from_arrays(levels, names=["column", "action"])
     thin = table.ess < MIN_EFFECTIVE_SHARE * table.pop("unweighted")
     return table.assign(flagged=thin | (table.unsupported > MAX_UNSUPPORTED))
+
+
+def _overlap_of(decision: Decision) -> pd.DataFrame:
+    parts = decision.code, decision.weight, decision.log.weight, decision.chance, decision.clipped
+    code, weight, given, chance, clipped = (part.cpu().numpy() for part in parts)
+    present, place, counts = np.unique(code, return_inverse=True, return_counts=True)
+    members = np.split(place.argsort(kind="stable"), counts.cumsum()[:-1])
+
+    def effective_sizes(own: np.ndarray) -> np.ndarray:
+        return np.bincount(place, own) ** 2 / np.bincount(place, own**2).clip(1e-300)
+
+    columns = {
+        "n": counts,
+        "ess": effective_sizes(weight),
+        # Rounded, since it is one subject's.
+        "min_propensity": [float(f"{chance[own].min():.3g}") for own in members],
+        "clipped": np.bincount(place, clipped > 1.000001 * chance).astype(int),
+        "unsupported": decision.unsupported.cpu().numpy()[present],
+        "pareto_k": [pareto_k(weight[own]) for own in members],
+        "unweighted": effective_sizes(given),
+    }
+    return pd.DataFrame(columns)
 
 
 def propensity_histogram(nuisance: Nuisance, schema: Schema) -> pd.DataFrame:

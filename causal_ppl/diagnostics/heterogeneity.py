@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -83,6 +83,7 @@ def _rate(contrast: Contrast) -> Iterator[Row]:
     priority = contrast.predicted if contrast.priority is None else contrast.priority
     weight, overall = contrast.weight / contrast.weight.sum(), contrast.mean()
 
+    @cache
     def top(share: float) -> Tensor:
         return top_share(priority, weight, share).nan_to_num()
 
@@ -92,8 +93,8 @@ def _rate(contrast: Contrast) -> Iterator[Row]:
             curve.append(Estimate(0.0, torch.zeros_like(overall.influence)))
             forecasts.append(0.0)
             continue
-        inside = top(share)
-        best, edge = contrast.mean(inside), contrast.mean(top(share + 0.05) - top(share - 0.05))
+        inside, (before, after) = top(share), (share + np.array([-0.05, 0.05])).round(2)
+        best, edge = contrast.mean(inside), contrast.mean(top(after) - top(before))
         # The cut-off is estimated too, and matters as far as rows near it differ from the top.
         cut = weight * (inside - share) * (best.value - edge.value) / share
         moved = Estimate.of(0.0, cut, weight, contrast.log.cluster).influence

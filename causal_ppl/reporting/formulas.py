@@ -12,7 +12,7 @@ from torch import Tensor
 from causal_ppl.frames.features import DOSE, TREATED, Feature, Names, quoted
 from causal_ppl.frames.schema import Schema
 from causal_ppl.frames.treatments import Treatments
-from causal_ppl.inference.ensemble.mixture import REFIT_SHARE, Mixture
+from causal_ppl.inference.ensemble.mixture import Mixture
 from causal_ppl.inference.ensemble.pooling import member_program
 from causal_ppl.inference.estimation.learner import Models
 from causal_ppl.models.expressions import Part, Sum, bracketed, number
@@ -185,7 +185,7 @@ class Formula:
                 shares[key] += member.weight * mixture.own_share
         for refit in mixture.refits:
             for key in {*map(_kind, refit.program.base_model.addends), *map(_outline, refit.rules)}:
-                shares[key] += REFIT_SHARE * refit.weight
+                shares[key] += mixture.refit_share * refit.weight
         for node in self.program.addends:
             terms = node.expression(view, mixture.family.scale)
             shown = printed(tuple(term for term in terms if not term.is_constant), self.names)

@@ -212,6 +212,14 @@ def test_a_policy_learns_from_missing_outcomes(settings):
     assert gain > 0.35 and near(policy.evaluate(new).loc[[("learned", "objective")]], gain)
 
 
+def test_a_policy_marks_subjects_whose_outcomes_are_never_seen():
+    rows = survey()
+    rows["days"] = rows.days.where(rows.x1 < 1)
+    roles = {"treatment": "t", "covariates": ["x0", "x1"], "missing": "at_random"}
+    supported = cp.CTPM(**roles, maximize=cp.Effect("days")).fit(rows).recommend(rows).supported
+    assert supported[rows.x1 > 1.3].mean() < 0.1 and supported[rows.x1 < 0.7].mean() > 0.9
+
+
 def test_a_before_and_after_difference_gives_the_two_period_effect():
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(rng.normal(size=(2_000, 3)), columns=["x0", "x1", "hidden"])

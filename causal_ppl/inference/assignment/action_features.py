@@ -83,7 +83,7 @@ def relative(doses: Doses | None, log: Log, planned: Log) -> np.ndarray:
     """
     near = gap = np.ones((len(log), 1))
     if len(log.options) > 2:
-        options, sample = log.options[:, 2:], log.options[1:1_000, 2:]
+        options, sample = log.options[:, 2:], log.options[1:200, 2:]
         usual = torch.pdist(sample).median().clamp(min=1e-9)
         distance = ((options[log.option] - options[planned.option]).norm(dim=1) / usual).cpu()
         near = np.exp(-np.outer(distance.numpy(), [0.0, 1.0, 3.0])) / 3**0.5

@@ -10,6 +10,7 @@ from causal_ppl.frames.anonymity import outer_bounds
 from causal_ppl.frames.log import Log
 
 RANGE_LEVELS = 12
+EXPECTED_BEYOND = 12  # an end counts only if chance would have put this many doses beyond it
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,17 @@ class DoseRanges:
         ordered, table = log.dose.sort().values, torch.column_stack([log.x, log.option])
         for column, values in enumerate(table.T):
             levels = values[:2_000].unique()
+            if column == log.x.shape[1]:
+                levels = (torch.bincount(log.option) > EXPECTED_BEYOND).nonzero()[:, 0].to(values)
             for level in levels if len(levels) <= RANGE_LEVELS or column == log.x.shape[1] else []:
                 doses = log.dose[values == level].sort().values
                 low, high = doses[0], doses[-1]
                 below = torch.searchsorted(ordered, low)
                 above = len(ordered) - torch.searchsorted(ordered, high, right=True)
-                # An end counts only if chance would have put a dozen doses beyond it.
-                tight = [int(beyond) * len(doses) > 12 * len(ordered) for beyond in (below, above)]
+                tight = [
+                    int(beyond) * len(doses) > EXPECTED_BEYOND * len(ordered)
+                    for beyond in (below, above)
+                ]
                 if any(tight):
                     ends = np.where(tight, outer_bounds(doses.cpu().numpy()), [-np.inf, np.inf])
                     found.append([column, float(level), *ends])

@@ -286,14 +286,16 @@ def fit_logging_policy(
     policy = replace(policy, traits=traits)
     if len(unlogged) > 1 and not uniform_option:
         chosen, features = treated.option - 1, policy.option.features
-        option = fit_choices(x, chosen, treated.weight, features, rng, like and like.option)
+        option = fit_choices(
+            x, chosen, treated.weight, features, rng, like.option if like else None
+        )
         policy = replace(policy, option=option)
     if doses is not None:
         policy = replace(policy, ranges=DoseRanges.learn(treated))
     if doses is not None and not uniform_dose:
         x = torch.cat([x, treated.options[treated.option, 2:]], 1)
         chosen, features = doses.bin_of(treated.dose), DosePropensity.describe(doses.points)
-        dose = fit_choices(x, chosen, treated.weight, features, rng, like and like.dose)
+        dose = fit_choices(x, chosen, treated.weight, features, rng, like.dose if like else None)
         policy = replace(policy, dose=dose)
     return policy, policy.with_features(log, expected)
 

@@ -17,13 +17,13 @@ def effective_size(weights: Tensor) -> float:
     return float(weights.sum() ** 2 / weights.square().sum()) if weights.any() else 0.0
 
 
-def pareto_k(weights: Tensor) -> float:
+def pareto_k(weights: np.ndarray) -> float:
     """The shape of the weights' tail; above 0.7 their mean is unreliable. NaN with no tail."""
-    from arviz_stats.base import array_stats
-
-    positive = np.sort(weights[weights > 0].cpu().numpy())
+    positive = np.sort(weights[weights > 0])
     tail = positive[-int(min(len(positive) / 5, 3 * len(positive) ** 0.5)) - 1 :]
     if len(positive) < 30 or len(np.unique(tail.astype(np.float32))) < 0.8 * len(tail):
         return np.nan
+    from arviz_stats.base import array_stats
+
     # psislw takes the negated log weights.
     return float(array_stats.psislw(-np.log(positive))[1])

@@ -59,9 +59,12 @@ class Models:
         """How much of each row's outcomes like rows were seen to have, from 0 to 1."""
         return torch.stack([completion.followed(own, log) for own in self.outcomes]).amin(0)
 
+    def is_followed(self, log: Log) -> Tensor:
+        return self.followed(log) > 0.5
+
     def supports(self, log: Log) -> Tensor:
         """Whether like subjects got each row's action, and mostly had their outcomes seen."""
-        return self.logging.supports(log) & (self.followed(log) > 0.5)
+        return self.logging.supports(log) & self.is_followed(log)
 
     def predict(self, log: Log) -> Tensor:
         """Expected outcomes, shaped (rows, outcomes), for a log with its propensity columns."""

@@ -76,7 +76,7 @@ class ActionValues:
     effects: Tensor  # (quantities, rows, options, doses): effects, charges and a one for the share
     level: Tensor  # (rows, quantities): what a budget counts beyond the effects
     allowed: Tensor
-    familiar: Tensor  # (rows,): whether any action is supported
+    familiar: Tensor  # (rows,): whether any action is supported, and outcomes are mostly seen
 
     def __getitem__(self, rows: Tensor) -> ActionValues:
         option = self.option if len(self.option) == 1 else self.option[rows]
@@ -327,6 +327,10 @@ class ActionValueModel:
                 eligible = subjects.eligible.expand(-1, len(action_set.options) - 1)
                 is_open = is_open & eligible.gather(1, option.expand(len(x), -1) - 1)
             allowed = allowed | is_open[..., None]
+        if any(mixture.loss for mixture in self.models.outcomes):
+            usual = action_set.doses[len(action_set.doses) // 2]
+            for action in filter(None, [(logged[option[:, 0]], usual), self.baseline]):
+                familiar = familiar & self.models.is_followed(subjects.given(*action))
         return ActionValues(
             subjects, option, effects, level, allowed.expand_as(effects[0]), familiar
         )

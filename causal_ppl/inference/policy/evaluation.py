@@ -76,7 +76,8 @@ class Evaluator:
             return Value(effects, np.nan, np.nan, 0.0)
         ratios = [(weight * part.weight).abs() for part in score.corrections]
         model_only = max(part.model_only(weight) for part in score.corrections)
-        return Value(effects, min(map(effective_size, ratios)), pareto_k(ratios[0]), model_only)
+        tail = pareto_k(ratios[0].cpu().numpy())
+        return Value(effects, min(map(effective_size, ratios)), tail, model_only)
 
     def objective(self, effects: list[Estimate], per_treated: bool = False) -> Estimate:
         goal = self.decision.goal
