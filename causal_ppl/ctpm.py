@@ -60,7 +60,7 @@ class CTPM(Estimator):
             the covariates and the treatment alone, and adjust for it.
         estimator: `"doubly_robust"` or `"ipw"`.
         factors: `causal_ppl.models.PolicyFactor`s of your own, added to the chain.
-        restarts: How many times to train the policy's factors, where they have much of the say;
+        restarts: How many times to train the policy's factors, if they matter in decisions;
             held-out rows choose among them.
         outcome_model: A scikit-learn model of the outcome, given the covariates and the action.
             Doubly robust estimates blend it with ours, by their losses on unseen rows.

@@ -155,8 +155,8 @@ class Student(Family):
 
     def score(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> tuple[Tensor, Tensor]:
         residual = y - value
-        pull = (shape + 1) * residual / (shape * scale**2 + residual**2)
-        return pull, (shape + 1) / (shape + 3) / scale**2
+        gradient = (shape + 1) * residual / (shape * scale**2 + residual**2)
+        return gradient, (shape + 1) / (shape + 3) / scale**2
 
     def squares(self, value: Tensor, y: Tensor, scale: Tensor, shape: float) -> Tensor:
         return self.score(value, y, scale, shape)[0] * (y - value) * scale**2

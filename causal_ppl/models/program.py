@@ -80,11 +80,6 @@ class Program(Graph):
         return Program(Add(*tables, *(node for node in self.addends if node not in self.tables)))
 
     @property
-    def has_many_modes(self) -> bool:
-        """Whether training depends on a random start."""
-        return any(site.prior.jitter for site in self.sites)
-
-    @property
     def holes(self) -> list[Hole]:
         return [node for node in self.nodes if isinstance(node, Hole)]
 

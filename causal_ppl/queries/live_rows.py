@@ -55,8 +55,8 @@ class LiveRows:
         if self.campaign.restrictions.eligible is not None:
             subjects = replace(subjects, eligible=eligible)
         values, utilities = next(allocator.valued(subjects))
-        worth = self.posted.worth(allocator, values, utilities(self.posted.net))
-        return worth, values.option, values.effects, values.familiar & analysis.in_region(x)
+        net_value = self.posted.net_value(allocator, values, utilities(self.posted.net))
+        return net_value, values.option, values.effects, values.familiar & analysis.in_region(x)
 
     def _recorded(self, width: int) -> Callable[..., tuple]:
         rng = np.random.default_rng(0)
@@ -102,15 +102,15 @@ class LiveRows:
                 found = self.run(*map(torch.from_numpy, inputs))
         except tracing.Diverged:
             raise Unusual from None
-        worth, options, effects, familiar = (part.numpy() for part in found)
+        net_value, options, effects, familiar = (part.numpy() for part in found)
         if (everyone := self.decision.value_model.treats_everyone) and not flag:
             raise Unusual
-        place, best = worth.argmax(1), worth.max(1)
+        place, best = net_value.argmax(1), net_value.max(1)
         treat = best > 0
-        if (worth > best - 2 * NEAR).sum() > 1 or abs(best) < 2 * NEAR or everyone:
-            place, treat = drawn(worth, self.posted.lots(x, label), self.decision)
+        if (net_value > best - 2 * NEAR).sum() > 1 or abs(best) < 2 * NEAR or everyone:
+            place, treat = drawn(net_value, self.posted.lots(x, label), self.decision)
         slot, dose = divmod(place, len(self.doses))
-        possible = worth[0, place] > -np.inf
+        possible = net_value[0, place] > -np.inf
         own = effects[:, 0, slot, dose].T.astype(float) * possible
         plan = treat, possible, options[0, slot], own, familiar & in_range
         return self.tables.of_arrays(index, self.posted.gradient.numpy(), self.doses[dose], *plan)

@@ -222,8 +222,8 @@ def _blend(weight: float) -> str:
     if not weight:
         return "the policy's own factors decide, and outcome models only supply prices"
     return (
-        f"the outcome models' gains have {weight:.0%} of the say, and the policy's own factors "
-        f"{1 - weight:.0%}, as held-out rows called for"
+        f"the outcome models' gains have a weight of {weight:.0%}, and the policy's own factors "
+        f"{1 - weight:.0%}, as learned on held-out rows"
     )
 
 

@@ -152,7 +152,9 @@ def atetp(ax: "Axes", curves: Curves) -> "Axes":
     rows = curves.table.xs("atetp", level="quantity")
     _band(ax, rows.index, rows, name="learned ranking")
     ax.axhline(rows.estimate.iloc[-1], color=GREY, ls="--", label="random ranking")
-    return _finish(ax, "ATETP curve", "share treated", "objective per treated subject")
+    return _finish(
+        ax, "Gain per treated subject (ATETP)", "share treated", "objective per treated subject"
+    )
 
 
 def cost_curve(ax: "Axes", curves: Curves) -> "Axes":

@@ -102,7 +102,7 @@ class Checks:
             else Picture.of(charts.propensities, self.histogram)
         )
         return Section(
-            "Are like subjects compared?",
+            "Are similar subjects compared?",
             "Each kind of subject has to be seen under each action. Weighting by the chance of the "
             "logged action should then bring every covariate's imbalance near zero.",
             [picture, Picture.of(charts.balance, balance)],

@@ -30,5 +30,7 @@ class Format1Rule(DecisionRule):
 
         return at
 
-    def worth(self, priority: Tensor, effects: Tensor, net: Tensor, gradient: Tensor) -> Tensor:
+    def utility_under(
+        self, priority: Tensor, effects: Tensor, net: Tensor, gradient: Tensor
+    ) -> Tensor:
         return effects @ self.per_unit(gradient).to(effects) if self.model_weight else priority

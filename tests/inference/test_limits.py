@@ -141,4 +141,6 @@ def test_sampled_prices_and_small_programs_reach_the_dual_bound(kinds, monkeypat
     problem = Problem(np.arange(rows).repeat(5), value, sparse.csr_array(use), np.ones(rows), room)
     chosen, prices = settlement.settle(problem), problem.prices()
     assert (use[chosen].sum(0) <= room + 1e-6).all()
-    assert value[chosen].sum() > 0.995 * (problem.best(problem.worth(prices)).sum() + prices @ room)
+    assert value[chosen].sum() > 0.995 * (
+        problem.best(problem.net_value(prices)).sum() + prices @ room
+    )

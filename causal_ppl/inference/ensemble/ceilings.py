@@ -17,8 +17,8 @@ from causal_ppl.models.operators import Exp
 from causal_ppl.models.primitive import Primitive
 from causal_ppl.models.program import Program
 
-HEADROOM = math.log(2)  # an exponential may reach twice the most that the rows vouch for
-DOUBTED_SHARE = 0.02  # of the rows, at most, lie above the level that is vouched for
+HEADROOM = math.log(2)  # an exponential may reach twice the lowest cap that fits the rows
+CAPPED_SHARE = 0.02  # of the rows, at most, lie above that cap
 
 
 def with_ceilings(mixture: Mixture, likelihood: Likelihood) -> Mixture:
@@ -26,15 +26,15 @@ def with_ceilings(mixture: Mixture, likelihood: Likelihood) -> Mixture:
     if family.link == "log":
         fit = mixture.fits[0]
         value = jacobians.values(fit.program, fit.mean, likelihood)
-        top = _vouched(value, lambda cap: likelihood.rows(value.clamp(max=cap), fit.noise))
+        top = _lowest_cap(value, lambda cap: likelihood.rows(value.clamp(max=cap), fit.noise))
         family = replace(family, ceiling=min(top + HEADROOM, family.ceiling))
     fits = tuple(_bounded(fit, likelihood) for fit in mixture.fits)
     return replace(mixture, family=family, fits=fits, best=_bounded(mixture.best, likelihood))
 
 
-def _vouched(exponent: Tensor, heights: Callable[[float], Tensor]) -> float:
+def _lowest_cap(exponent: Tensor, heights: Callable[[float], Tensor]) -> float:
     """The lowest cap on the exponent under which the rows' log likelihood is about as high."""
-    ranks = 2 ** torch.arange(1 + int(math.log2(max(DOUBTED_SHARE * len(exponent), 1)))) - 1
+    ranks = 2 ** torch.arange(1 + int(math.log2(max(CAPPED_SHARE * len(exponent), 1)))) - 1
     caps = exponent.sort(descending=True).values[ranks].tolist()
     totals = [float(heights(cap).sum()) for cap in caps]
     return min(c for c, total in zip(caps, totals, strict=True) if total >= max(totals) - MARGIN)
@@ -46,7 +46,7 @@ def _bounded(fit: Fit, likelihood: Likelihood) -> Fit:
         return likelihood.rows(jacobians.values(program, fit.mean, likelihood), fit.noise)
 
     ceilings = {
-        link: min(_vouched(exponent, partial(heights, link)) + HEADROOM, Exp.LARGEST_EXPONENT)
+        link: min(_lowest_cap(exponent, partial(heights, link)) + HEADROOM, Exp.LARGEST_EXPONENT)
         for link, exponent in _exponents(fit, likelihood).items()
     }
     return replace(fit, program=_capped(fit.program, ceilings)) if ceilings else fit

@@ -90,9 +90,9 @@ def _searched(
         return found
 
     if like is not None:
-        programs, leader = _leading_programs(like), like.fits[0]
-        if terms := Term.all_in(leader.program, log):
-            scorer = with_tables_of(scorer, with_levels(leader, terms, everything, rng))
+        programs, earlier = _leading_programs(like), like.fits[0]
+        if terms := Term.all_in(earlier.program, log):
+            scorer = with_tables_of(scorer, with_levels(earlier, terms, everything, rng))
         found = continued(programs, scorer, everything, bar)
     else:
         found, scorer = searched_with_levels(search, scorer, everything, rng, bar)

@@ -43,7 +43,7 @@ class Compliers(NamedTuple):
         return effect if self.take_up.is_clear_of_zero else effect.unbounded()
 
     @property
-    def doubts(self) -> tuple[float, float]:
+    def fieller_terms(self) -> tuple[float, float]:
         """The effect's covariance with the share's relative error, and that error's variance."""
         effect, share = self.effect, self.take_up
         if not np.isfinite(effect.sd):
@@ -76,7 +76,9 @@ def complier_effects(nuisance: Nuisance, index: pd.Index, groups: Groups | None)
         "compliers_sd": np.array([own.take_up.sd for own in found]),
     }
     estimates = Estimates.of(effects, crossed(index, groups.labels) if groups else index)
-    return replace(estimates, extra=extra, denominator=np.array([own.doubts for own in found]).T)
+    return replace(
+        estimates, extra=extra, denominator=np.array([own.fieller_terms for own in found]).T
+    )
 
 
 def complier_differences(

@@ -23,5 +23,5 @@ def dose_slope(nuisance: Nuisance) -> Estimate:
 
     log, (dose, outcome) = nuisance.log, nuisance.each(expected)
     lever = nuisance.balancer.purged(log.dose - dose)
-    moved = nuisance.y[:, 0] - outcome + nuisance.wobble[:, 0]
+    moved = nuisance.y[:, 0] - outcome + nuisance.fold_differences[:, 0]
     return Estimate.mean(lever * moved, log.weight, log.cluster, lever * (log.dose - dose))

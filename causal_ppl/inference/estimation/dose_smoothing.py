@@ -21,7 +21,7 @@ CLEAR = 3.0  # standard errors, beyond which the finest detail starts to be beli
 class Roughness:
     doses: Doses
     trend: np.ndarray  # the curve's weights on the smooth features
-    doubt: np.ndarray  # for each outcome, the share of the rest that is taken out
+    shrinkage: np.ndarray  # for each outcome, the share of the rest that is taken out
 
     @classmethod
     def of(cls, doses: Doses, log: Log, curve: Tensor, residual: Tensor) -> Roughness:
@@ -35,7 +35,7 @@ class Roughness:
         return cls(doses, trend, (CLEAR / size.clip(CLEAR)) ** 2)
 
     def at(self, log: Log, curve: Tensor) -> Tensor:
-        rough = (curve.cpu().numpy() - _smooth(self.doses, log) @ self.trend) * self.doubt
+        rough = (curve.cpu().numpy() - _smooth(self.doses, log) @ self.trend) * self.shrinkage
         return curve.new_tensor(rough) * log.treated[:, None]
 
 

@@ -54,7 +54,9 @@ class MeanOutcome:
             start=weight * ~plan.treated if is_smooth else weight,
             is_near=is_smooth and not is_constant,
         )
-        wobble = log.weight * balanced.weight @ nuisance.wobble / log.weight.sum()
+        fold_differences = (
+            log.weight * balanced.weight @ nuisance.fold_differences / log.weight.sum()
+        )
         correction = replace(
             correction,
             weight=balanced.weight,
@@ -63,7 +65,7 @@ class MeanOutcome:
             is_evidence=log.treated if is_smooth else correction.is_evidence,
             imbalance=balanced.imbalance.outer(nuisance.noise),
         )
-        predicted = predicted + wobble - nuisance.roughness(plan)
+        predicted = predicted + fold_differences - nuisance.roughness(plan)
         return Score(nuisance, predicted, (correction,), _bounds(nuisance))
 
 

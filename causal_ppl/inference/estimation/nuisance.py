@@ -158,7 +158,7 @@ class Nuisance:
         return Balancer(log, doses, self.confounding_levels, evenness, residual, gains)
 
     @cached_property
-    def wobble(self) -> Tensor:
+    def fold_differences(self) -> Tensor:
         """How the cross-fitted intercepts differ between the rows of one level.
 
         Each fold's table mirrors the other fold's actions, so this would pass for an effect.

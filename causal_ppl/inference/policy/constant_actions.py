@@ -37,12 +37,15 @@ class ConstantActions:
         effects[:, len(goal.outcomes) : -1] = charges
         eligible = log.treated.new_ones(len(log), 1) if log.eligible is None else log.eligible
         place = (self.option - 1).clamp(max=eligible.shape[1] - 1)
-        reach = mean_of(eligible.double(), log.weight).cpu()[place]
+        eligible_share = mean_of(eligible.double(), log.weight).cpu()[place]
         room = limits.amounts / len(log) - limits.weights @ self.level
         spend = effects @ limits.weights.T
-        shares = [(room / spend).where(spend > room, 1.0), reach.clamp(max=limits.share or 1.0)]
+        shares = [
+            (room / spend).where(spend > room, 1.0),
+            eligible_share.clamp(max=limits.share or 1.0),
+        ]
         if action_set.stock is not None:
-            stock = reach.new_tensor([*limits.stock.rows, len(log)])
+            stock = eligible_share.new_tensor([*limits.stock.rows, len(log)])
             shares.append(stock[action_set.stock[self.option]] / len(log))
         treat = torch.column_stack(shares).amin(1)
         if decision.value_model.treats_everyone:
@@ -56,7 +59,7 @@ class ConstantActions:
         plan = StochasticPlan.constant(log, self.option[best], self.dose[best])
         if decision.value_model.treats_everyone:
             return plan
-        chance = min(float(treat[best] / reach[best].clamp(min=1e-300)), 1.0)
+        chance = min(float(treat[best] / eligible_share[best].clamp(min=1e-300)), 1.0)
         return replace(plan, treat=plan.treat * chance * eligible[:, int(place[best])])
 
 

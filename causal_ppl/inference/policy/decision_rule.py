@@ -118,7 +118,9 @@ class DecisionRule:
         best, place = action.flatten(1).max(1, keepdim=True)
         return whom.minimum(action + (whom.flatten(1).gather(1, place) - best)[..., None])
 
-    def worth(self, priority: Tensor, effects: Tensor, net: Tensor, gradient: Tensor) -> Tensor:
+    def utility_under(
+        self, priority: Tensor, effects: Tensor, net: Tensor, gradient: Tensor
+    ) -> Tensor:
         """The utility under `gradient` of actions that have this priority at the `net` one."""
         own = priority - effects @ self.per_unit(net).to(effects)
         own = own * (self.unpriced(gradient) / max(self.unpriced(net), 1e-4))

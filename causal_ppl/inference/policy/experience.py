@@ -96,9 +96,9 @@ class Recorder:
         option, gain, allowed = map(torch.cat, tables)
         hit = option == log.option[:, None]
         logged = hit.int().argmax(1) * gain.shape[2] + place
-        worth = self.decision.per_unit(gradient)[: residual.shape[1]].to(residual)
+        per_unit = self.decision.per_unit(gradient)[: residual.shape[1]].to(residual)
         weight = log.weight * allowed.flatten(1).any(1)
-        numbers = inverse * hit.any(1), control, residual @ worth, weight
+        numbers = inverse * hit.any(1), control, residual @ per_unit, weight
         return Experience(subjects.x, option, gain, allowed, logged, *(n.float() for n in numbers))
 
     def _weighted(

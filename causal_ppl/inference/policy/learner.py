@@ -148,7 +148,9 @@ class PolicyLearner:
             )
             if bar is not None:
                 bar.update(0)
-            if runs[0].model_weight > 1 - FACTOR_SHARE:  # the factors say too little to repay more
+            if (
+                runs[0].model_weight > 1 - FACTOR_SHARE
+            ):  # the factors count too little to repay more
                 break
         return max(runs, key=lambda run: trainer.value(run, unseen))
 
@@ -186,7 +188,7 @@ class PolicyLearner:
         acting = models if self.columns is None else self._projected(models, log, rng)
         doses = len(self.learner.doses.points) if self.learner.doses else 1
         shortlist = max(SHORTLIST, FEW_ACTIONS // doses)
-        # Outcome models draw up the list, so it stays whole where they have no say in the choice.
+        # Outcome models draw up the list, so it stays whole where they have no part in the choice.
         finalists = shortlist // (1 + len(PRICE_LADDER)) if self.doubly_robust else None
         return ActionValueModel(acting, self.control_dose, shortlist, finalists)
 

@@ -1,4 +1,4 @@
-"""How much say the outcome models' gains get, beside the policy's own factors."""
+"""How much weight the outcome models' gains get, beside the policy's own factors."""
 
 import torch
 from torch import Tensor

@@ -123,8 +123,8 @@ class StochasticPlan(PerRow):
             is_open = log.eligible.gather(
                 1, (option[:, None] - 1).clamp(max=log.eligible.shape[1] - 1)
             )
-            reach = mean_of(is_open[:, 0].double(), log.weight).clamp(min=1e-300)
-            treat = is_open[:, 0] * (share / reach).clamp(max=1)
+            eligible_share = mean_of(is_open[:, 0].double(), log.weight).clamp(min=1e-300)
+            treat = is_open[:, 0] * (share / eligible_share).clamp(max=1)
         return cls(treat, option, plan.dose[source])
 
 

@@ -51,12 +51,12 @@ def repriced(policy: TrainedPolicy, goal: Goal, kept: list[int], charges: Tensor
         return torch.cat([vector[..., places], new, vector[..., -1:]], -1)
 
     units = moved(old.units, 1.0)
-    worth = goal.gradient(units).abs()
+    gradient = goal.gradient(units).abs()
     for k in range(len(kept), len(goal.costs)):
         amount = goal.costs[k].amount
         size = charges[1:, k].square().mean().sqrt()
         if _is_column(goal.costs[k]):  # unknown until rows come, so taken as a typical gain
-            size = (worth * units)[:first].norm() / worth[first + k].clamp(min=1e-300)
+            size = (gradient * units)[:first].norm() / gradient[first + k].clamp(min=1e-300)
         units[first + k] = max(abs(float(amount if isinstance(amount, Real) else size)), 1e-4)
     curves = [*(old.calibration[place] for place in places), *[SpendCurve()] * (added + 1)]
     decision = replace(

@@ -143,9 +143,9 @@ class Allocator:
         for net in prices.nets:
             sides = utilities(net)
             best = Alternatives.best(values, self.action_set, decision.priorities(*sides), sides[1])
-            worth = decision.worth(best.priority, best.effects, net, prices.gradient)
+            value = decision.utility_under(best.priority, best.effects, net, prices.gradient)
             is_open = best.value > (-math.inf if self.ledger.takes_losses else 0.0)
-            tables.append(replace(best, value=worth).only(is_open))
+            tables.append(replace(best, value=value).only(is_open))
         table = Alternatives.side_by_side(tables, not decision.value_model.treats_everyone)
         return decision.decide(values, self.action_set, *sides), table
 

@@ -9,7 +9,7 @@ from scipy import optimize, sparse
 # In typical gains. At the last, a choice is left to the lot only where it is all but tied.
 TEMPERATURES = (0.3, 6e-2, 1.2e-2, 2.4e-3, 5e-4, 1e-4)
 PENALTY = 1e6  # the price of a limit that cannot be met
-REACH = 12.0  # temperatures, by which one solution may move the worth of an alternative
+RADIUS = 12.0  # temperatures, by which one solution may move the net value of an alternative
 MOST_WEIGHED = 100_000  # alternatives in one solution; with more, a sample of the units serves
 
 
@@ -30,10 +30,10 @@ class Problem:
     def starts(self) -> np.ndarray:
         return np.flatnonzero(np.diff(self.unit, prepend=-1))
 
-    def best(self, worth: np.ndarray) -> np.ndarray:
-        return np.maximum.reduceat(worth, self.starts)
+    def best(self, net_value: np.ndarray) -> np.ndarray:
+        return np.maximum.reduceat(net_value, self.starts)
 
-    def worth(self, prices: np.ndarray) -> np.ndarray:
+    def net_value(self, prices: np.ndarray) -> np.ndarray:
         return self.value - self.use @ prices
 
     def total(self, chosen: np.ndarray) -> np.ndarray:
@@ -41,10 +41,10 @@ class Problem:
         return self.weight[self.unit[chosen]] @ self.use[chosen]
 
     def chances(self, prices: np.ndarray, temperature: float) -> tuple[np.ndarray, np.ndarray]:
-        """Each alternative's softmax, and each unit's smoothed best worth."""
-        worth = self.worth(prices)
-        best = self.best(worth)
-        odds = np.exp(((worth - best[self.unit]) / temperature).clip(-50))
+        """Each alternative's softmax, and each unit's smoothed best net value."""
+        net_value = self.net_value(prices)
+        best = self.best(net_value)
+        odds = np.exp(((net_value - best[self.unit]) / temperature).clip(-50))
         sums = np.add.reduceat(odds, self.starts)
         return odds / sums[self.unit], best + temperature * np.log(sums)
 
@@ -60,17 +60,17 @@ class Problem:
         """Those at which choices by softmax fit the room, as the temperature falls."""
         prices = np.zeros(len(self.room)) if start is None else start
         for temperature in temperatures if len(prices) and len(self.unit) else ():
-            reach, is_short = REACH * temperature, True
+            radius, is_short = RADIUS * temperature, True
             while is_short:
-                prices, is_short = self._near(prices, reach)._moved(prices, temperature, reach)
-                reach *= 8
+                prices, is_short = self._near(prices, radius)._moved(prices, temperature, radius)
+                radius *= 8
         return prices
 
-    def _near(self, prices: np.ndarray, reach: float) -> Problem:
-        """The choices that a move within reach may change, valued against each unit's best."""
-        gap = self.worth(prices)
+    def _near(self, prices: np.ndarray, radius: float) -> Problem:
+        """The choices that a move within the radius may change, valued against each unit's best."""
+        gap = self.net_value(prices)
         gap -= self.best(gap)[self.unit]
-        is_near = gap >= -2 * reach
+        is_near = gap >= -2 * radius
         counts = np.add.reduceat(is_near, self.starts, dtype=np.int32)
         is_open = (counts > 1) & (self.weight > 0)
         room = self.room - self.total(np.flatnonzero(is_near & ~is_open[self.unit]))
@@ -89,7 +89,7 @@ class Problem:
             self, unit=place[self.unit[kept]], value=gap[kept], use=use, weight=weight, room=room
         )
 
-    def _moved(self, old: np.ndarray, temperature: float, reach: float) -> tuple[np.ndarray, bool]:
+    def _moved(self, old: np.ndarray, temperature: float, radius: float) -> tuple[np.ndarray, bool]:
         """From the prices that the values are net of. Also whether they would go further."""
         weight, across = self.weight[self.unit], self.use.T.tocsr()
         size = across.power(2) @ weight / (abs(across) @ weight).clip(1e-300)
@@ -102,10 +102,10 @@ class Problem:
             spare = (self.room - across @ (weight * chances)) * step / temperature
             return (self.weight @ best + self.room @ (steps * step)) / temperature, spare
 
-        low, high = np.maximum(-old, -reach / size), np.minimum(PENALTY - old, reach / size)
+        low, high = np.maximum(-old, -radius / size), np.minimum(PENALTY - old, radius / size)
         bounds = optimize.Bounds(low / step, high / step)
         limits = {"maxiter": 60, "gtol": 2e-3, "ftol": 1e-13}
         found = optimize.minimize(dual, 0 * old, jac=True, bounds=bounds, options=limits)
         prices = (old + found.x * step).clip(0, PENALTY)
-        at_edge = np.abs(found.x * step) * size > 0.99 * reach
+        at_edge = np.abs(found.x * step) * size > 0.99 * radius
         return prices, bool((at_edge & (np.abs(found.jac) > 2e-3) & (prices > 0)).any())

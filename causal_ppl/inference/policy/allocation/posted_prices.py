@@ -12,12 +12,12 @@ from causal_ppl.frames.log import Log
 from causal_ppl.inference.policy.action_values import ActionValues
 from causal_ppl.inference.policy.allocation.allocator import Allocator, Prices
 from causal_ppl.inference.policy.allocation.alternatives import Alternatives
-from causal_ppl.inference.policy.allocation.choice_problem import REACH, TEMPERATURES
+from causal_ppl.inference.policy.allocation.choice_problem import RADIUS, TEMPERATURES
 from causal_ppl.inference.policy.allocation.ledger import best_of_each
 from causal_ppl.inference.policy.decision_rule import DecisionRule, Utilities
 from causal_ppl.inference.policy.plans import Plan, Recipients
 
-NEAR = REACH * TEMPERATURES[-1]  # further than this behind the best, an action has no chance
+NEAR = RADIUS * TEMPERATURES[-1]  # further than this behind the best, an action has no chance
 MOST_ALTERNATIVES = 10_000_000  # past which the rows so far serve as a sample
 
 
@@ -61,7 +61,9 @@ class PostedPrices:
     def _utility(self, allocator: Allocator, values: ActionValues, sides: tuple) -> Tensor:
         """With no prices, or -inf; shaped (rows, options, doses)."""
         decision, effects = allocator.decision, values.effects.movedim(0, -1)
-        utility = decision.worth(decision.priorities(*sides), effects, self.net, self.gradient)
+        utility = decision.utility_under(
+            decision.priorities(*sides), effects, self.net, self.gradient
+        )
         return utility.masked_fill(~values.allowed, -torch.inf)
 
     def _contenders(
@@ -77,26 +79,30 @@ class PostedPrices:
             charge = (
                 decision.per_unit(self.gradient) - net / (self.gradient * decision.units).norm()
             )
-            worth = utility - torch.tensordot(charge.to(utility), values.effects, 1)
+            net_value = utility - torch.tensordot(charge.to(utility), values.effects, 1)
             dims = (1, 2) if allocator.action_set.stock is None else (2,)
-            is_near = is_near | (worth >= worth.amax(dims, keepdim=True) - NEAR)
+            is_near = is_near | (net_value >= net_value.amax(dims, keepdim=True) - NEAR)
         table = Alternatives.every(values, utility.masked_fill(~is_near, -torch.inf))
         return Alternatives.side_by_side([table], not decision.value_model.treats_everyone)
 
-    def worth(self, allocator: Allocator, values: ActionValues, sides: tuple) -> Tensor:
+    def net_value(self, allocator: Allocator, values: ActionValues, sides: tuple) -> Tensor:
         """Of each action net of the prices, from the utilities at `net`; shaped (rows, actions)."""
-        limits, worth = allocator.limits, self._utility(allocator, values, sides)
+        limits, net_value = allocator.limits, self._utility(allocator, values, sides)
         budgets, share, stock, *quotas = limits.parted(self.prices)
         charge = budgets / torch.from_numpy(allocator.ledger.sizes) @ limits.weights
         charge[-1] += share.sum()
-        worth = worth - values.effects.movedim(0, -1) @ charge.to(worth)
+        net_value = net_value - values.effects.movedim(0, -1) @ charge.to(net_value)
         if (place := allocator.action_set.stock) is not None:
-            worth = worth - pad(stock, (0, 1))[place].to(worth)[values.option][..., None]
+            net_value = (
+                net_value - pad(stock, (0, 1))[place].to(net_value)[values.option][..., None]
+            )
         for k, (quota, prices) in enumerate(zip(limits.quotas, quotas, strict=True)):
             groups = values.subjects.groups
             assert groups is not None
-            worth = worth - pad(quota.sign * prices, (0, 1)).to(worth)[groups[:, k, None, None]]
-        return worth.flatten(1)
+            net_value = (
+                net_value - pad(quota.sign * prices, (0, 1)).to(net_value)[groups[:, k, None, None]]
+            )
+        return net_value.flatten(1)
 
     def lots(self, x: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """A number in [0, 1) from each row's covariates and, where twins were tied, its label."""
@@ -108,15 +114,15 @@ class PostedPrices:
         parts, odds, done, decision = [], [], 0, allocator.decision
         lots = self.lots(subjects.x.cpu().numpy(), labels)
         for values, utilities in allocator.valued(subjects):
-            worth = self.worth(allocator, values, utilities(self.net))
-            rows, done = slice(done, done + len(worth)), done + len(worth)
-            place, treat = drawn(worth.cpu().numpy(), lots[rows], decision)
-            best = torch.from_numpy(place).to(worth.device)
+            net_value = self.net_value(allocator, values, utilities(self.net))
+            rows, done = slice(done, done + len(net_value)), done + len(net_value)
+            place, treat = drawn(net_value.cpu().numpy(), lots[rows], decision)
+            best = torch.from_numpy(place).to(net_value.device)
             plan = decision.taking(
-                values, allocator.action_set, best, worth.view_as(values.allowed)
+                values, allocator.action_set, best, net_value.view_as(values.allowed)
             )
-            parts.append(plan.treating(torch.from_numpy(treat).to(worth.device)))
-            odds.append((worth / TEMPERATURES[-1]).logsumexp(1))
+            parts.append(plan.treating(torch.from_numpy(treat).to(net_value.device)))
+            odds.append((net_value / TEMPERATURES[-1]).logsumexp(1))
         plan = Plan.joined(parts)
         if subjects.subject is None:
             return plan
@@ -129,15 +135,15 @@ class PostedPrices:
 
 
 def drawn(
-    worth: np.ndarray, lots: np.ndarray, decision: DecisionRule
+    net_value: np.ndarray, lots: np.ndarray, decision: DecisionRule
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's action and whether it is treated, with ties settled as the prices assumed."""
     nothing = -1e30 if decision.value_model.treats_everyone else 0.0
-    best = worth.max(1, keepdims=True).clip(nothing)
-    odds = np.exp(((worth - best) / TEMPERATURES[-1]).clip(-50)).cumsum(1, dtype=float)
+    best = net_value.max(1, keepdims=True).clip(nothing)
+    odds = np.exp(((net_value - best) / TEMPERATURES[-1]).clip(-50)).cumsum(1, dtype=float)
     total = odds[:, -1] + np.exp(
         ((nothing - best[:, 0].astype(float)) / TEMPERATURES[-1]).clip(-50)
     )
     place = (odds < (lots.clip(1e-6, 1 - 1e-6) * total)[:, None]).sum(1)
-    treat = place < worth.shape[1]
-    return np.where(treat, place, worth.argmax(1)), treat
+    treat = place < net_value.shape[1]
+    return np.where(treat, place, net_value.argmax(1)), treat

@@ -86,8 +86,8 @@ def _closest(
     # Without the noise, one large tie could take every place.
     noise = np.random.default_rng(0).random(len(is_barred), np.float32) * (10 * TEMPERATURES[-1])
     for own in prices if count else ():
-        worth = problem.worth(own)
-        loss = worth[chosen][problem.unit] - worth + noise
+        net_value = problem.net_value(own)
+        loss = net_value[chosen][problem.unit] - net_value + noise
         loss[is_barred] = np.inf
         least = np.argpartition(loss, min(count, len(loss)) - 1)[:count]
         found.append(least[~is_barred[least]])

@@ -96,7 +96,7 @@ def _table(allocator: Allocator, subjects: Log, prices: Prices) -> tuple[Tensor,
     for values, utilities in allocator.valued(subjects):
         effects, is_open = values.effects.flatten(2).movedim(0, -1), values.allowed.flatten(1)
         priority = decision.priorities(*utilities(net)).flatten(1)
-        value = decision.worth(priority, effects, net, prices.gradient)
+        value = decision.utility_under(priority, effects, net, prices.gradient)
         # An action that is not supported for a row earns nothing there.
         least = value.masked_fill(~is_open, 0.0).amin(1, keepdim=True).clamp(max=0)
         value = value.where(is_open, value.minimum(least * decision.value_model.treats_everyone))

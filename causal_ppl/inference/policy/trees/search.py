@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from scipy import sparse
@@ -53,13 +53,18 @@ class TreeSearch:
         """The tree, and the prices that it was grown at. `bonus` is in the value, for each use."""
         prices, found = self.prices(room), []
         for turn in range(PRICE_ROUNDS):
-            worth = np.append(1, -prices)
+            net_gradient = np.append(1, -prices)
             if turn in REGROWN_AT:
-                reward = self.table @ worth.astype(np.float32)
+                reward = self.table @ net_gradient.astype(np.float32)
                 tree = Grower(self.bins, self.codes, reward, self.leaf_cost(bonus)).tree(
                     self.max_leaves
                 )
-            tree = self.improved(tree, lambda totals, worth=worth: totals @ worth, worth, bonus)  # type: ignore[misc]
+            tree = self.improved(
+                tree,
+                partial(np.inner, net_gradient),
+                net_gradient,
+                bonus,
+            )
             found.append((self.within(tree, room, prices, bonus), prices))
             excess = self.totals(tree)[1:] / room.clip(1e-9) - 1
             if (np.abs(excess) * ((excess > 0) | (prices > 0)) < 0.01).all():
@@ -75,7 +80,9 @@ class TreeSearch:
     def within(self, tree: Tree, room: np.ndarray, prices: np.ndarray, bonus: np.ndarray) -> Tree:
         return self.improved(tree, _held_to(room), np.append(1, -prices), bonus)
 
-    def improved(self, tree: Tree, merit: Merit, worth: np.ndarray, bonus: np.ndarray) -> Tree:
+    def improved(
+        self, tree: Tree, merit: Merit, net_gradient: np.ndarray, bonus: np.ndarray
+    ) -> Tree:
         """Make the best single change, until none helps. `worth` ranks actions and labels."""
         cost = self.leaf_cost(bonus)
 
@@ -85,14 +92,16 @@ class TreeSearch:
         for _ in range(4 * self.max_leaves + 4):
             tree = nodes.tidied(tree, self.codes, self.rows)
             totals = self.totals(tree)
-            best = max(self._changes(tree, totals, merit, worth), key=lambda pair: score(*pair))
+            best = max(
+                self._changes(tree, totals, merit, net_gradient), key=lambda pair: score(*pair)
+            )
             if score(*best) <= score(tree, totals) + cost / 20:
                 break
             tree = best[0]
         return nodes.tidied(tree, self.codes, self.rows)
 
     def _changes(
-        self, tree: Tree, totals: np.ndarray, merit: Merit, worth: np.ndarray
+        self, tree: Tree, totals: np.ndarray, merit: Merit, net_gradient: np.ndarray
     ) -> Iterator[tuple[Tree, np.ndarray]]:
         """Each leaf's best action, and each node's best test; with the totals that they give."""
         tests = []
@@ -106,14 +115,16 @@ class TreeSearch:
             action = int(merit(each).argmax())
             yield nodes.replaced(tree, path, action), each[action]
             if nodes.leaf_count(tree) < self.max_leaves:
-                reward = own[:1_000] @ worth
+                reward = own[:1_000] @ net_gradient
                 gains = (reward - reward[:, [node]]).clip(0).sum(0)
                 rivals = {0, int(each[:, 0].argmax()), *np.argsort(-gains)[:RIVALS].tolist()}
                 tests += [(path, rival, node, rows, others) for rival in sorted(rivals - {node})]
         for path, left, right, rows, others in tests if self.bins else ():
             on_left, on_right = self._under(left, rows), self._under(right, rows)
             rest = others + on_right.sum(0, dtype=float)
-            column, goes_left, reached = self._test(rows, on_left - on_right, rest, merit, worth)
+            column, goes_left, reached = self._test(
+                rows, on_left - on_right, rest, merit, net_gradient
+            )
             yield nodes.replaced(tree, path, Split(column, goes_left, left, right)), reached
 
     @cached_property
@@ -130,7 +141,7 @@ class TreeSearch:
         change: np.ndarray,
         rest: np.ndarray,
         merit: Merit,
-        worth: np.ndarray,
+        net_gradient: np.ndarray,
     ) -> tuple[int, np.ndarray, np.ndarray]:
         """The best set of one column's bins whose rows should make this change."""
         table = self._indicators[:, rows] @ np.column_stack([change, np.ones(len(rows))])
@@ -138,7 +149,9 @@ class TreeSearch:
         for column, bins in enumerate(self.bins):
             order = np.arange(self._starts[column], self._starts[column + 1])
             if isinstance(bins, LevelBins):
-                own = [order[np.argsort(table[order, :-1] @ worth / table[order, -1].clip(1))]]
+                own = [
+                    order[np.argsort(table[order, :-1] @ net_gradient / table[order, -1].clip(1))]
+                ]
             else:
                 own = [order, np.roll(order, 1)][: 1 + bins.has_missing]
             orders += [(column, way) for order in own for way in (order, order[::-1])]
