@@ -330,6 +330,7 @@ def test_a_control_dose_is_the_baseline_and_few_levels_stay_levels():
     assert within(policy.evaluate().loc["learned", "y"], 3 * log.x.clip(lower=0).mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("known", [False, True])
 def test_doses_piled_on_a_bound_are_valued_without_bias(known):
     market, new = cp.datasets.make_market("dose_bound", 1000), fresh("dose_bound", 30_000)

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 
+@pytest.mark.slow
 def test_the_demo_finds_the_textbook_effect_and_writes_both_reports(tmp_path):
     output = subprocess.check_output([sys.executable, "-m", "causal_ppl"], cwd=tmp_path, text=True)
     effect = float(re.search(r"raises wt82_71 by ([\d.]+)", output)[1])

@@ -61,6 +61,7 @@ MODELS = {
 on_a_real_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
 def test_every_call_runs_on_another_device_and_gives_the_same(make, tmp_path):
     expected = ask_everything(make(), tmp_path)
@@ -80,6 +81,7 @@ def test_changing_the_device_after_a_fit_changes_no_answer():
             assert_frame_equal(answers(model.set_params(device="cuda"), NEW), expected)
 
 
+@pytest.mark.slow
 def test_the_random_state_seeds_the_gpus_generator(monkeypatch):
     monkeypatch.setattr(nuts, "WARMUP", 5)
     monkeypatch.setattr(nuts, "DRAWS", 5)
@@ -101,6 +103,7 @@ def test_a_model_from_a_real_gpu_answers_alike_on_the_cpu(make, tmp_path):
     assert_frame_equal(ask(loaded, NEW), ask(model, NEW), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=on_a_real_gpu)])
 @pytest.mark.parametrize("estimator", ["doubly_robust", "ipw"])
 def test_networks_costs_and_budgets_run_on_another_device(is_real, estimator, monkeypatch):

@@ -20,7 +20,11 @@ def examples(page):
 
 
 @pytest.mark.filterwarnings("ignore::causal_ppl.CausalWarning")
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [PAGES[0], *(pytest.param(p, marks=pytest.mark.slow) for p in PAGES[1:] if examples(p))],
+    ids=lambda page: page.stem,
+)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
@@ -49,6 +53,7 @@ def test_every_name_that_a_page_mentions_exists(page):
         assert pydoc.locate(f"causal_ppl.{name}") is not None, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", [cp.NESTER, cp.CTPM])
 def test_docstring_examples_print_what_they_show(estimator):
     example = doctest.DocTestParser().get_doctest(

@@ -81,6 +81,7 @@ def test_importing_changes_nothing():
     assert run.returncode == 0
 
 
+@pytest.mark.slow
 def test_a_fit_neither_changes_nor_feels_the_users_settings(make, model, request, tmp_path):
     expected = answers(model, NEW), summary(model)
     request.getfixturevalue("users_own_settings")
@@ -129,6 +130,7 @@ def test_scoring_from_several_threads(model):
             assert_frame_equal(together[1], alone[1], check_exact=True)
 
 
+@pytest.mark.slow
 def test_chains_and_folds_on_threads_give_the_same_answer(short_chains):
     expected, before = nester(inference="nuts").fit(LOG), process_state()
     with joblib.parallel_config(backend="threading"):
@@ -153,12 +155,14 @@ def test_a_failed_or_interrupted_fit_leaves_the_earlier_one(monkeypatch):
         assert_frame_equal(answers(model, NEW), expected, check_exact=True)
 
 
+@pytest.mark.slow
 def test_fits_on_several_threads_agree(make, model):
     with ThreadPoolExecutor(3) as pool:
         for found in pool.map(lambda _: answers(make().fit(LOG), NEW), range(3)):
             assert_frame_equal(found, answers(model, NEW))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [torch.inference_mode, partial(torch.autocast, "cpu")])
 def test_the_callers_torch_modes_change_nothing(mode, tmp_path):
     def everything():
@@ -179,6 +183,7 @@ def test_sampling_leaves_torchs_own_validation_setting(short_chains):
         assert not torch.distributions.Distribution._validate_args
 
 
+@pytest.mark.slow
 def test_a_fit_leaves_the_start_method_open():
     run = subprocess.run([sys.executable, "-c", AFTER_A_FIT], cwd=Path(__file__).parent)
     assert run.returncode == 0

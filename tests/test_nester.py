@@ -109,6 +109,7 @@ def test_nhefs_gives_the_textbook_effect():
     assert model.average_effect().estimate.iloc[0] == pytest.approx(3.45, abs=0.4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{"program": name} for name in ("tarnet", "cfr", "dragonnet")]
@@ -122,6 +123,7 @@ def test_the_papers_programs_find_the_effect(settings):
     assert np.sqrt(np.mean((effect - data.truth) ** 2)) < limit * data.truth.std()
 
 
+@pytest.mark.slow
 def test_with_no_effect_the_best_program_seldom_has_one_and_intervals_stay_open():
     found = []
     for seed in range(8):
@@ -132,6 +134,7 @@ def test_with_no_effect_the_best_program_seldom_has_one_and_intervals_stay_open(
     assert sum(found) <= 2
 
 
+@pytest.mark.slow
 def test_a_few_large_purchases_do_not_pass_for_an_effect():
     studies = (cp.datasets.make_study("spend_no_effect", 4000, random_state=s) for s in range(8))
     models = (cp.NESTER(**study.roles, progress=False).fit(study.data) for study in studies)
@@ -182,6 +185,7 @@ def test_a_dose_response_is_curved_for_each_person_and_for_the_population():
     assert not model.predict(study.data, 5.0).supported.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("surface", "family"), [("binary", "bernoulli"), ("counts", "count")])
 def test_linked_families_estimate_effects_on_the_mean(surface, family):
     study, model = fit_study(surface, grammar=SIMPLE)
@@ -228,6 +232,7 @@ def test_nuts_and_laplace_match_the_closed_form_on_a_linear_program():
         assert effect.sd == pytest.approx(covariance[2, 2] ** 0.5, rel=tolerance)
 
 
+@pytest.mark.slow
 def test_nuts_on_a_searched_program_mixes_and_agrees_with_laplace():
     study = cp.datasets.make_study("binary", 600)
     laplace, nuts = (

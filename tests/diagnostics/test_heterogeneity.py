@@ -43,6 +43,7 @@ def test_it_is_quiet_on_a_constant_effect():
     assert fit(trial(0.0)).heterogeneity().p_value["rate", 1, "qini"] > 0.01
 
 
+@pytest.mark.slow
 def test_a_false_ranking_is_rejected_at_the_stated_level(varying):
     tests = [varying.heterogeneity(trial(0.0, 300, seed)) for seed in range(1, 101)]
     p_values = np.array([table.p_value["rate", 1, "qini"] for table in tests])

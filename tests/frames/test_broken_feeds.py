@@ -39,6 +39,7 @@ def test_a_value_that_most_rows_have_is_a_group_of_its_own(low, groups):
     assert table.n[1, "0"] == (past == 0).sum()
 
 
+@pytest.mark.slow
 def test_columns_named_by_numbers_print_as_names_and_work_everywhere(tmp_path):
     names = ["mailed", *COVARIATES, "sales", "discount"]
     table = LOG[names].set_axis(range(len(names)), axis=1)
@@ -58,6 +59,7 @@ def test_an_index_level_used_as_a_column_gets_its_remedy():
         nester().fit(LOG.set_index(["age", "offer"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("convert", [pyarrow.table, polars.DataFrame])
 def test_large_ids_with_nulls_stay_apart_and_unused_columns_are_not_read(convert):
     offers = [
@@ -71,6 +73,7 @@ def test_large_ids_with_nulls_stay_apart_and_unused_columns_are_not_read(convert
     assert len(nester().fit(convert(columns)).average_effect(by="discount")) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offer", [None, LOG.offer, LOG.offer.map("offer {}".format)])
 def test_a_lazy_plan_can_be_written_to_parquet(offer, tmp_path):
     policy = ctpm(candidate=None if offer is None else "offer").fit(LOG.assign(offer=offer))

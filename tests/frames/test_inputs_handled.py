@@ -128,6 +128,7 @@ def test_thousands_of_levels_need_no_flags():
     )
 
 
+@pytest.mark.slow
 def test_more_columns_than_rows_and_duplicated_columns_fit(make):
     noise = pd.DataFrame(np.random.default_rng(0).normal(size=(80, 100)))
     table = CLEAN.head(80).join(noise).assign(age_again=CLEAN.age)

@@ -193,6 +193,7 @@ def test_effects_scale_with_the_outcome(factor, shift):
     assert_frame_equal(summary(fitted)[shown] / factor, summary(clean)[shown], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_policy_is_the_same_in_other_units():
     expected = ctpm().fit(CLEAN).recommend(NEW)
     for factor, shift in [(1e6, 0), (1e-6, 0), (1, 1e9)]:

@@ -43,6 +43,7 @@ def test_near_doses_are_covered_under_a_model_that_ignores_the_dose():
     assert found.sd.iloc[1] < 0.5 * found.sd.iloc[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slope", [0.0, 0.2])
 def test_the_average_slope_is_a_lines_slope(slope, tmp_path):
     model = nester().fit(dosed(1, lambda dose: slope * dose))
@@ -53,6 +54,7 @@ def test_the_average_slope_is_a_lines_slope(slope, tmp_path):
     assert cp.load(tmp_path / "model").average_slope().equals(model.average_slope())
 
 
+@pytest.mark.slow
 def test_a_plan_over_many_offers_and_a_dose_has_an_interval_that_covers():
     market, profit = (
         cp.datasets.make_market("smooth", 3_000),
@@ -83,6 +85,7 @@ def wavy():
     return pd.DataFrame({"x": x, "t": t, "y": 2 * np.sin(40 * x) + t + rng.normal(size=1_200)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "own",
     [
@@ -106,6 +109,7 @@ def test_a_users_model_mends_what_ours_miss_and_is_not_saved(wavy, own, tmp_path
     assert not policy.overlap().flagged.any()
 
 
+@pytest.mark.slow
 def test_a_useless_model_gets_little_weight_and_a_wrong_kind_is_refused():
     table = dosed(2, np.log, 400)
     model = nester(outcome_model=DummyRegressor()).fit(table)

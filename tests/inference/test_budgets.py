@@ -26,6 +26,7 @@ def learn(log, **settings):
 NEW = subjects(2_000, seed=1)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("base", "settings"), [(0, {}), (1, {}), (0, {"policy_covariates": ["a"]})], ids=str
 )
@@ -44,6 +45,7 @@ def test_a_skewed_cost_keeps_every_budget_down_to_nothing(base, settings):
         assert spend.lower < cost[plan.treat].sum() < spend.upper
 
 
+@pytest.mark.slow
 def test_a_saving_that_is_real_pays_for_other_rows():
     rng, log = subjects(2_000)
     log["t"] = rng.integers(2, size=len(log))
@@ -70,6 +72,7 @@ def best_total(gain, uses, room):
     return -linprog(-gain.ravel(), sides, [*room, *np.ones(len(gain))]).fun
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [1.0, 0.25])
 def test_limits_are_met_together_in_any_order_as_a_linear_program_would(two_arms, share):
     budget = {"calls": 150, "mails": 600}

@@ -91,6 +91,7 @@ def test_with_no_censoring_the_completed_time_is_the_time(model):
     torch.testing.assert_close(completed(mixture, log, log.y[:, 0]), log.y[:, 0].clamp(max=8))
 
 
+@pytest.mark.slow
 def test_the_chance_of_reaching_the_horizon_with_ties_arms_weights_and_clusters():
     rows = churn(2_000, whole=True)
     rows["arm"] = rows.t.map({0: "none", 1: "call"}).mask(
@@ -129,6 +130,7 @@ def test_crossing_hazards_do_not_mislead_the_mean_effect():
     assert ((found.lower < truth) & (truth < found.upper)).mean() > 0.85
 
 
+@pytest.mark.slow
 def test_subjects_who_are_never_followed_far_get_no_confident_answer():
     rows = churn(2_000)
     end = np.where(rows.x1 > -0.8, np.random.default_rng(0).uniform(0, 0.5, len(rows)), 20)
@@ -166,6 +168,7 @@ def test_a_faulty_follow_up_is_refused_by_its_cause(change, settings, message):
         cp.NESTER(**TIMES | settings).fit(LOG.assign(**change))
 
 
+@pytest.mark.slow
 def test_a_policy_treats_those_who_then_stay_longer(tmp_path):
     kept = cp.Effect("days", event="left", horizon=8)
     policy = cp.CTPM(treatment="t", covariates=["x0", "x1"], maximize=kept - cp.Cost(1.1))
@@ -203,6 +206,7 @@ def test_missing_outcomes_are_adjusted_for_only_when_asked():
         fit.fit(rows.assign(days=rows.days.where(rows.t == 0)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"estimator": "ipw"}, {"policy_covariates": ["x0"]}])
 def test_a_policy_learns_from_missing_outcomes(settings):
     goal, new = cp.Effect("days") - cp.Cost(1), survey(seed=1)
@@ -220,6 +224,7 @@ def test_a_policy_marks_subjects_whose_outcomes_are_never_seen():
     assert supported[rows.x1 > 1.3].mean() < 0.1 and supported[rows.x1 < 0.7].mean() > 0.9
 
 
+@pytest.mark.slow
 def test_a_before_and_after_difference_gives_the_two_period_effect():
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(rng.normal(size=(2_000, 3)), columns=["x0", "x1", "hidden"])

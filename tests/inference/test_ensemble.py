@@ -140,6 +140,7 @@ def test_spend_with_many_zeros_is_an_amount_and_its_mean_effect_is_unbiased(two_
     assert model.predict(table, 0).lower.min() >= 0
 
 
+@pytest.mark.slow
 def test_wide_networks_are_taken_only_where_the_rows_call_for_them(two_refits, tmp_path):
     def kinked(d):
         return np.abs(d.x0 + d.x1 - d.x2) - np.maximum(d.x3 - d.x4, 0)
@@ -172,6 +173,7 @@ def test_a_bounded_outcome_gets_a_saturating_link(tmp_path):
     pd.testing.assert_frame_equal(cp.load(tmp_path / "model").effect(table), found)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::causal_ppl.CausalWarning")
 def test_a_step_that_only_controls_show_is_not_taken_for_an_effect():
     rng = np.random.default_rng(0)

@@ -90,6 +90,7 @@ def test_a_dose_has_a_density_over_its_logged_range(kind):
     assert np.isfinite(value.sd["learned", "objective"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("control", [None, 0.125])
 def test_with_no_untreated_arm_the_dose_carries_the_whole_chance(control):
     log = make_log(300).eval("sales = sales + 4 * discount * (age > 45)")

@@ -88,6 +88,7 @@ def targeted():
     return mailed_with(np.where(later.age > 45, 0.85, 0.15), 1, later)
 
 
+@pytest.mark.slow
 def test_a_constant_is_checked_on_a_later_log_and_evaluate_takes_that_logs_own(targeted):
     model, policy = (make(propensity=0.5).fit(mailed_with(0.5)) for make in (nester, ctpm))
     for call in (model.average_effect, model.heterogeneity, policy.evaluate, policy.curves):
@@ -109,6 +110,7 @@ def test_learned_chances_are_learned_again_on_a_log_that_was_assigned_otherwise(
     assert abs(row.estimate - 1) < 3 * row.sd < 0.3
 
 
+@pytest.mark.slow
 def test_evaluate_takes_a_later_logs_chances_of_candidates():
     rng, later = np.random.default_rng(0), make_log(3000, seed=1)
     later["offer"] = rng.choice([11, 12, 13], len(later), p=[0.7, 0.2, 0.1])

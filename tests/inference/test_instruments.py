@@ -67,6 +67,7 @@ def test_differences_in_compliance_are_not_taken_for_differences_in_effect():
     assert not fit.heterogeneity().p_value["rate", 1, "qini"] < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spell", [{0: 1, 1: 0}, {0: "b", 1: "a"}], ids=["reversed", "labelled"])
 def test_one_sided_take_up_under_any_coding_with_weights_and_clusters(spell):
     rows = offers(2_000, always=0)

@@ -99,6 +99,7 @@ def test_tied_scores_are_not_taken_in_row_order(segments, limit):
             assert rows.y[treat].mean() == pytest.approx(new.y[new.x == "old"].mean(), abs=0.07)
 
 
+@pytest.mark.slow
 def test_a_fit_and_its_calibration_do_not_depend_on_the_order_of_the_log():
     market = cp.datasets.make_market("simple", 1200)
     profit = cp.Effect("revenue") - cp.Effect("cost")

@@ -79,6 +79,7 @@ def test_a_right_outcome_model_keeps_most_of_the_say():
     assert 0.6 < learn(offers(1_500), candidate="offer").model_weight_ < 1
 
 
+@pytest.mark.slow
 def test_two_towers_find_a_surface_that_the_program_cannot(blind_models, tmp_path):
     policy = learn(offers(5_000), candidate="offer")
     each = {name: policy.recommend(NEW, candidates=[name]).effect_y for name in ("red", "green")}
@@ -149,3 +150,26 @@ def test_the_group_lasso_prior_is_a_density_that_its_draws_follow():
         torch.manual_seed(0)
         lengths = prior.sample((20_000,)).norm(dim=-1)
     assert lengths.mean() == pytest.approx(integrate.quad(lambda r: r * shell(r), 0, 30)[0], 0.02)
+
+
+@pytest.mark.slow
+def test_contenders_give_the_whole_catalogues_plan_and_yield_to_bans(tmp_path):
+    rng, names = np.random.default_rng(0), ["x0", "x1"]
+    catalogue = pd.DataFrame({"trait": rng.normal(size=1_200)})
+    log = pd.DataFrame(rng.normal(size=(8_000, 2)), columns=names)
+    log = log.assign(t=rng.random(len(log)) < 0.7, offer=rng.integers(1_200, size=len(log)))
+    log["y"] = log.t * catalogue.trait.to_numpy()[log.offer] * log.x0 + rng.normal(size=len(log))
+    roles = {"treatment": "t", "candidate": "offer", "candidate_features": ["trait"]}
+    policy = cp.CTPM(**roles, covariates=names, maximize=cp.Effect("y") - cp.Cost(0.5))
+    new = log[:300]
+    plan = policy.fit(log, candidates=catalogue).recommend(new)
+    contenders = policy._fit.fitted.policy.action_set.contenders
+    assert len(contenders) < len(catalogue) / 2
+    assert plan.score.mean() > 0.99 * policy.recommend(new, candidates=catalogue).score.mean()
+    labels = np.array(policy._fit.schema.actions.labels)
+    eligible = pd.DataFrame(True, new.index, labels)
+    eligible[labels[contenders - 1]] = False
+    others = policy.recommend(new, eligible=eligible)
+    assert others.treat.any() and not others.candidate.isin(labels[contenders - 1]).any()
+    policy.save(tmp_path / "policy")
+    assert cp.load(tmp_path / "policy").recommend(new).equals(plan)

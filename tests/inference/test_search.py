@@ -18,6 +18,7 @@ from causal_ppl.inference.search.astar import Scored, search
 from causal_ppl.inference.search.rule_prior import RulePrior, cost_of
 from causal_ppl.inference.search.rule_sampler import RuleSampler
 from causal_ppl.inference.search.rule_search import rule_weights
+from causal_ppl.inference.search.scoring import Scorer
 from causal_ppl.models.factors import ABOVE, IF_TREATED, Factor
 from causal_ppl.models.families import Family
 
@@ -139,3 +140,19 @@ def test_a_program_from_all_rows_is_pruned_on_the_sample_and_keeps_its_effect(mo
     alone = replace(mixture, fits=(mixture.best,), weights=(1.0,))
     effect = alone.predict(log.given(1)) - alone.predict(log.given(0))
     assert (effect - 2 * (log.x[:, 1] > 0)).abs().mean() < 0.15
+
+
+def test_refits_skip_only_the_branches_that_were_hopeless(monkeypatch):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.normal(size=(1_000, 3)), columns=["a", "b", "c"])
+    rows["t"] = rng.integers(2, size=len(rows))
+    rows["y"] = 4 * (rows.a > 0) * (rows.b > 0) + rows.t * (1 + rows.c) + rng.normal(size=len(rows))
+    tried, complete = [], Scorer.complete
+    monkeypatch.setattr(
+        Scorer, "complete", lambda own, *rest: tried.append(own.branch) or complete(own, *rest)
+    )
+    model = cp.NESTER(treatment="t", outcome="y", covariates=["a", "b", "c"], propensity=0.5)
+    hopeless = model.fit(rows)._fit.fitted.models.main.hopeless
+    assert hopeless and set(tried) - hopeless
+    assert max(map(tried.count, hopeless)) < min(map(tried.count, set(tried) - hopeless))
+    assert (model.effect(rows).estimate - 1 - rows.c).abs().mean() < 0.2

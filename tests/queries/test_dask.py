@@ -114,6 +114,7 @@ def test_a_subject_gets_one_pair_over_all_partitions():
     assert_frame_equal(plan, pairs.recommend(table), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_loaded_model_scores_files_on_a_cluster(client, model, policy, tmp_path):
     table = NEW.set_axis(NEW.index.map("c{:03}".format))
     dd.from_pandas(table, 3).to_parquet(tmp_path / "subjects")
@@ -145,6 +146,7 @@ def serial_results():
     return parallel_results(1)
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_same_answer(serial_results):
     with joblib.parallel_config(backend="loky", initializer=shorten_chains):
         results = parallel_results(2)
@@ -152,6 +154,7 @@ def test_two_processes_give_the_same_answer(serial_results):
         assert_frame_equal(result, expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_folds_and_chains_run_on_a_cluster_and_give_the_same_answer(client, serial_results):
     client.run(shorten_chains)
     with (

@@ -48,6 +48,7 @@ def fitted(request):
     return request.param, fit(request.param)
 
 
+@pytest.mark.slow
 def test_a_saved_model_gives_the_same_answers_and_report(fitted, tmp_path):
     design, model = fitted
     model.save(tmp_path / "model")
@@ -79,6 +80,7 @@ def test_plots_are_drawn(fitted):
     assert "Outcome" in fitted[1]._repr_html_()
 
 
+@pytest.mark.slow
 def test_another_device_gives_the_same(fitted):
     design, model = fitted[0], fit(fitted[0], cluster=None)
     with pretend_gpu():

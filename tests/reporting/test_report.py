@@ -62,6 +62,7 @@ def fitted(kind: str):
     return model.fit(log())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_loaded_model_gives_the_same_self_contained_page(kind, tmp_path):
     model = fitted(kind)

@@ -99,6 +99,7 @@ def round_trip(content, folder):
     return build(Reader(tensors)(structure), {})
 
 
+@pytest.mark.slow
 def test_a_new_process_gives_the_same_results(saved):
     paths = [path for _, path in saved.values()]
     command = [sys.executable, "-c", IN_NEW_PROCESS, *paths]
@@ -116,6 +117,7 @@ def test_a_loaded_model_keeps_its_settings_and_can_be_saved_again(pair, tmp_path
     assert header(tmp_path / "again") == header(pair[1])
 
 
+@pytest.mark.slow
 def test_a_users_own_parts_are_in_use_after_loading(saved):
     assert "wave(spend)" in str(cp.load(saved["nester"][1]).program_)
     plan = cp.load(saved["ctpm"][1]).recommend(NEW)

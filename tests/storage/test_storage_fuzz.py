@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="The caps need Linux's resource limits.")
 def test_the_loader_and_the_text_detectors_survive_fuzzing(tmp_path):
     command = [sys.executable, "-m", "fixtures.fuzz", tmp_path]
