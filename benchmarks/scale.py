@@ -3,10 +3,12 @@
 Run it alone, and give each memory table a process of its own, since it reads the process's peak.
 """
 
-import resource
+import multiprocessing
+import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -148,7 +150,8 @@ def devices(n: int) -> None:
 
 
 def _peak() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    """In GB. The figure from `getrusage` would start at that of the parent process."""
+    return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1e6
 
 
 def _big_log(n: int) -> pd.DataFrame:
@@ -180,11 +183,17 @@ def fit_memory(estimator: str) -> None:
 
 def recommend_memory() -> None:
     market = cp.datasets.make_market("thousand", 20_000, random_state=1000)
-    policy = ctpm(market.roles, market.log, market.candidates)
-    subjects = pd.DataFrame(
-        np.random.default_rng(0).normal(size=(1_000_000, 10)), columns=market.covariates
-    )
-    print(f"{timed(policy.recommend, subjects)[0]:.0f} s, peak {_peak():.2f} GB with the fit")
+    fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with tempfile.TemporaryDirectory() as folder, fresh:
+        ctpm(market.roles, market.log, market.candidates).save(path := Path(folder, "model.cppl"))
+        print(fresh.submit(_recommended, path, market.covariates).result())
+
+
+def _recommended(path: Path, covariates: list[str]) -> str:
+    imports, rng = _peak(), np.random.default_rng(0)
+    subjects = pd.DataFrame(rng.normal(size=(1_000_000, 10)), columns=covariates, copy=False)
+    seconds = timed(cp.load(path).recommend, subjects)[0]
+    return f"{seconds:.0f} s, peak {_peak():.2f} GB, of which {imports:.2f} GB after imports"
 
 
 def startup() -> None:

@@ -41,6 +41,7 @@ class Contrast:
     forecast: Tensor | None = None  # the prediction of the gain that is put to the test
     priority: Tensor | None = None  # a policy's own ranking
     actions: tuple[Action, Action] | None = None  # the action and its baseline, if all get the same
+    baseline_score: Score | None = None  # if it is known already
 
     @classmethod
     def constant(
@@ -79,6 +80,7 @@ class Contrast:
             charge=plan.effects[:, outcomes:] @ gradient[outcomes:],
             forecast=plan.effects @ gradient,
             priority=plan.priority,
+            baseline_score=evaluator.baseline_score,
         )
 
     @property
@@ -100,7 +102,8 @@ class Contrast:
         given = MeanOutcome(self.action.option, self.action.dose).score(self.nuisance)
         charge = torch.zeros_like(self.log.weight) if self.charge is None else self.charge
         bounds = float(charge.min()), float(charge.max())
-        return (given - self.baseline.score(self.nuisance)).with_known(charge, [bounds])
+        other = self.baseline_score or self.baseline.score(self.nuisance)
+        return (given - other).with_known(charge, [bounds])
 
     @cached_property
     def score(self) -> Score:

@@ -1,6 +1,7 @@
 """Leaves that print as formulas: constants, affine sums and dose curves."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -134,3 +135,7 @@ class Curve(ShiftedCurve, Linear):
 
     def features(self, inputs: Inputs) -> Tensor:
         return self.bumps(inputs.action[..., 1]) * inputs.action[..., 0]
+
+    def compute(self, params: Params, inputs: Inputs, *operands: Tensor) -> Tensor:
+        curve = partial(super().compute, params)
+        return inputs.of_actions(lambda action: curve(Inputs(inputs.x, action)))

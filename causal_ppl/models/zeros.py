@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from causal_ppl.frames.limits import MAX_ARMS
-from causal_ppl.frames.log import Log
+from causal_ppl.frames.log import Inputs, Log
 
 MISSED_EVENTS = 7.0  # expected of some rows; that they show none is then a chance of 1 in 1,000
 NOTHING = -1_000.0  # a value whose mean is zero under a log or a logit link
@@ -44,5 +44,5 @@ class Zeros:
             return found
         return found | torch.isclose(action[..., 1], action.new_tensor(self.dose))
 
-    def imposed(self, value: Tensor, action: Tensor) -> Tensor:
-        return value.masked_fill(self.hold(action), NOTHING)
+    def imposed(self, value: Tensor, inputs: Inputs) -> Tensor:
+        return value.masked_fill(inputs.of_actions(self.hold), NOTHING)

@@ -35,7 +35,6 @@ class Split[F: Fitted]:
 
     held: Tensor
     fitted: F
-    kept: dict[str, Any] = field(default_factory=dict, init=False)  # what several answers need
 
 
 @dataclass
@@ -67,6 +66,8 @@ class Analysis[F: Fitted]:
     device: str = "cpu"  # where the fit is, whatever the estimator's setting has become
     n_jobs: int | None = None
     progress: bool = False
+    # What the parts of one answer share. Each call of a method gets a new `Analysis`.
+    kept: dict[str, Any] = field(default_factory=dict, init=False)
 
     @property
     def schema(self) -> Schema:

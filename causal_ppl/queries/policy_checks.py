@@ -39,7 +39,7 @@ def subject_contrasts(analysis: PolicyAnalysis, data: Any) -> tuple[Rows, list[C
     """Held-out rows, and each one's gain from its learned action."""
     trial = Trial.of(analysis, data)
     gradient = trial.policy.decision.usual_gradient
-    return trial.rows, [Contrast.planned(trial.evaluator, trial.plan().for_everyone, gradient)]
+    return trial.rows, [Contrast.planned(trial.evaluator, trial.plan.for_everyone, gradient)]
 
 
 def heterogeneity(
@@ -91,7 +91,7 @@ def _sensitivity(
 
     def bounded() -> list[tuple[Contrast, Estimate]]:
         trial = Trial.of(analysis, data, campaign)
-        plan = trial.plan()
+        plan = trial.plan
         value = trial.evaluator.value(trial.chances(plan))
         objective = trial.evaluator.objective(value.effects)
         gradient = decision.goal.gradient(torch.tensor([effect.value for effect in value.effects]))

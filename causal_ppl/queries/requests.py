@@ -91,6 +91,10 @@ class Campaign:
         actions = analysis.schema.actions
         return cls(analysis, analysis.fitted.policy.allocator(), Restrictions(actions, actions))
 
+    @property
+    def is_unlimited(self) -> bool:
+        return not self.allocator.limits.binds and self.restrictions.eligible is None
+
     def with_eligible(self, eligible: Any) -> Campaign:
         return replace(self, restrictions=replace(self.restrictions, eligible=eligible))
 

@@ -130,7 +130,7 @@ def _valued(
             table = Estimates.of([gain if value.supported else gain.unbounded()], pd.Index([0]))
             row = table.table(prob).iloc[0].tolist()
         gains.append(row)
-    whole = evaluator.table({"learned": trial.chances(trial.plan()), "rules": plan})
+    whole = evaluator.table({"learned": trial.chances(trial.plan), "rules": plan})
     return pd.DataFrame(gains, columns=["estimate", "sd", "lower", "upper"]), whole.table(prob)
 
 

@@ -1,8 +1,8 @@
 """What a fitted CTPM's plans are worth, on rows that it never saw."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -38,15 +38,15 @@ class Trial:
     policy: TrainedPolicy
     allocator: Allocator  # with the limits prorated
     evaluator: Evaluator
-    kept: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, analysis: PolicyAnalysis, data: Any, campaign: Campaign | None = None) -> Trial:
-        whole = analysis.rows(data)
-        trial = cls.on(analysis, whole, *analysis.held_out(whole)[0], campaign)
-        split = analysis.trained.holdout if data is None else None
-        is_free = not trial.allocator.limits.binds and trial.log.eligible is None
-        return replace(trial, kept=split.kept) if split and is_free else trial
+        is_free = data is None and (campaign is None or campaign.is_unlimited)
+        kept = analysis.kept if is_free else {}
+        if "trial" not in kept:
+            whole = analysis.rows(data)
+            kept["trial"] = cls.on(analysis, whole, *analysis.held_out(whole)[0], campaign)
+        return kept["trial"]
 
     @classmethod
     def on(
@@ -66,10 +66,9 @@ class Trial:
         evaluator = Evaluator(nuisance, policy.decision, policy.action_set.charges)
         return cls(rows, log, policy, allocator, evaluator)
 
+    @cached_property
     def plan(self) -> Plan:
-        if "plan" not in self.kept:
-            self.kept["plan"] = self.allocator.plan(self.policy.subjects(self.log))[0]
-        return self.kept["plan"]
+        return self.allocator.plan(self.policy.subjects(self.log))[0]
 
     def chances(self, plan: Plan) -> StochasticPlan:
         return StochasticPlan.before_the_lot(plan, self.policy.subjects(self.log))
@@ -180,7 +179,7 @@ def _plan_values(
         )
         for name, plan in (compare or {}).items()
     }
-    plan, own = trial.plan(), trial.allocator
+    plan, own = trial.plan, trial.allocator
     flag_unsound(decision, plan, log.weight)
     free = plan if own.ledger.is_ranking else trial.policy.plan(log)
     ours = [
@@ -204,7 +203,7 @@ def curves(
 
     def compute() -> tuple[Estimates, Estimates, object, object]:
         trial = Trial.of(analysis, data)
-        return policy_curves.curves(trial.evaluator, trial.plan())
+        return policy_curves.curves(trial.evaluator, trial.plan)
 
     table, areas, reward, cost = analysis.summary(data, ("curves",), compute)
     return policy_curves.Curves(table.table(prob), areas.table(prob), reward, cost)
@@ -219,5 +218,5 @@ def score(analysis: PolicyAnalysis, data: Any, y: None = None) -> float:
     whole, campaign = analysis.rows(data), Request(needed_share(analysis)).campaign(analysis)
     rows, fitted = analysis.held_out(whole)[0]
     trial = Trial.on(analysis, whole, rows, fitted, campaign, analysis.reference(rows.log))
-    effects = trial.evaluator.value(trial.chances(trial.plan())).effects
+    effects = trial.evaluator.value(trial.chances(trial.plan)).effects
     return trial.policy.decision.goal.sign * trial.evaluator.objective(effects).value

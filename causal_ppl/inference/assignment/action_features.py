@@ -42,7 +42,9 @@ def _waves(position: np.ndarray, count: int, length: float, span: float) -> np.n
     frequency = np.arange(count) * np.pi / span
     sizes = 1 / (1 + (frequency * length) ** 2 / 3)
     sizes[0] /= 2**0.5
-    return np.cos(np.outer(position + span / 2, frequency)) * sizes * (2 / (sizes @ sizes)) ** 0.5
+    distinct, place = np.unique(position, return_inverse=True)  # a plan has few doses
+    waves = np.cos(np.outer(distinct + span / 2, frequency)) * sizes
+    return (waves * (2 / (sizes @ sizes)) ** 0.5)[place]
 
 
 def point_masses(doses: Doses, log: Log) -> np.ndarray:

@@ -216,10 +216,12 @@ class LoggingPolicy:
 
     def option_support(self, log: Log, places: Tensor | slice = slice(None)) -> Tensor:
         """Shape (rows, places), for places among the options that are not the control."""
-        shares = self.option.shares.to(log.weight)
-        if log.known.options is None and self.option.params is None:
-            return torch.ones_like(shares[places], dtype=torch.bool).expand(len(log), -1)
-        return self.options(log)[:, places] >= FLOOR * shares[places]
+        least = FLOOR * self.option.shares.to(log.weight)[places]
+        if log.known.options is not None:
+            return log.known.options[:, places] >= least
+        if self.option.params is None:
+            return torch.ones_like(least, dtype=torch.bool).expand(len(log), -1)
+        return self.option.probabilities(self.columns(log).float())[:, places] >= least
 
     def dose_support(
         self, log: Log, option: Tensor, option_columns: Tensor, doses: Tensor

@@ -88,7 +88,7 @@ class Mixture:
         return total + self.shift[0] * inputs.action[..., 0] if self.shift[0] else total
 
     def _zeroed(self, value: Tensor, inputs: Inputs) -> Tensor:
-        return value if self.zeros is None else self.zeros.imposed(value, inputs.action)
+        return value if self.zeros is None else self.zeros.imposed(value, inputs)
 
     def predict(self, log: Log) -> Tensor:
         width = max(jacobians.width(part.program) for part in self.components)

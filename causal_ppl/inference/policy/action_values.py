@@ -108,6 +108,10 @@ class ActionValueModel:
         stock = action_set.stock
         return self.shortlist + (0 if stock is None else int((stock >= 0).sum()))
 
+    def _each(self, directions: Tensor) -> int:
+        """How many options each direction adds to a shortlist."""
+        return min(self.shortlist // len(directions), self.finalists or self.shortlist)
+
     @property
     def baseline(self) -> tuple[int, float] | None:
         """The option and dose that effects are against, unless that is the logged policy."""
@@ -124,9 +128,13 @@ class ActionValueModel:
     ) -> Iterator[ActionValues]:
         """In chunks of rows. A long catalogue is cut to the best options in each direction."""
         option = self._tried(subjects, action_set, directions)
-        actions = max(self.actions(action_set), 2 * option.shape[1], len(action_set.options) // 4)
-        if doses := self.models.logging.doses:  # support is judged over all bins
-            actions = max(actions, self.actions(replace(action_set, doses=doses.values)))
+        kept, doses = option.shape[1], self.models.logging.doses
+        if kept > self._listed(action_set):
+            kept = (
+                self._listed(action_set) - self.shortlist + len(directions) * self._each(directions)
+            )
+        bins = max(len(action_set.doses), len(doses.values) if doses else 1)  # support reads all
+        actions = max(kept * bins, 2 * option.shape[1], len(action_set.options) // 4)
         for rows in chunks(len(subjects), 64 + 4 * actions):
             featured = self.models.logging.with_features(subjects[rows])
             yield self._action_values(featured, action_set, directions, option)
@@ -284,8 +292,7 @@ class ActionValueModel:
         if action_set.stock is not None:
             stocked = (action_set.stock[1:] >= 0).nonzero()[:, 0].to(option)
             gain[..., stocked] = -torch.inf
-        count = min(self.shortlist // len(directions), self.finalists or self.shortlist)
-        best = gain.topk(count).indices.movedim(0, 1).flatten(1)
+        best = gain.topk(self._each(directions)).indices.movedim(0, 1).flatten(1)
         best = torch.cat([best, stocked.expand(len(best), -1)], 1).sort().values
         repeated = torch.cat([torch.zeros_like(allowed[:, :1]), best[:, 1:] == best[:, :-1]], 1)
         return option[0][best], allowed.gather(1, best) & ~repeated

@@ -51,14 +51,14 @@ class Evaluator:
         return LoggedOutcome() if action is None else MeanOutcome(*action)
 
     @cached_property
-    def _baseline_score(self) -> Score:
+    def baseline_score(self) -> Score:
         return self.baseline.score(self.nuisance)
 
     def score(self, plan: StochasticPlan) -> Score:
         """Of each quantity, if a row gets its action instead of the baseline."""
         log = self.nuisance.log
         assert log.charges is not None
-        gain = MeanOutcome(plan.option, plan.dose).score(self.nuisance) - self._baseline_score
+        gain = MeanOutcome(plan.option, plan.dose).score(self.nuisance) - self.baseline_score
         charges = self.option_charges.to(log.weight)[plan.option] + log.charges
         known = torch.column_stack([charges, torch.ones_like(log.weight)])
         return gain.with_known(known, [NO_BOUNDS] * charges.shape[1] + [(0, 1)])
