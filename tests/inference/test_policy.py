@@ -6,13 +6,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from fixtures import tables
 from pyro import poutine
 from scipy import integrate, stats
 
 import causal_ppl as cp
 from causal_ppl.inference.ensemble.searches import Recipe
 from causal_ppl.inference.estimation.learner import Learner
+from causal_ppl.inference.fitting import tower_training
 from causal_ppl.inference.policy.experience import Recorder
+from causal_ppl.models.families import Family
+from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.priors import GroupLaplace
 
 
@@ -173,3 +177,27 @@ def test_contenders_give_the_whole_catalogues_plan_and_yield_to_bans(tmp_path):
     assert others.treat.any() and not others.candidate.isin(labels[contenders - 1]).any()
     policy.save(tmp_path / "policy")
     assert cp.load(tmp_path / "policy").recommend(new).equals(plan)
+
+
+def test_a_tower_that_fails_in_training_is_trained_again(monkeypatch):
+    market = cp.datasets.make_market("simple", 3_000)
+    roles = {"covariates": tuple(market.covariates), "treatment": "treated"}
+    log = tables.learn(market.log, outcomes=("revenue",), **roles)[1]
+    likelihood = Likelihood.of(log, log.y[:, 0], Family.of(log.y[:, 0]))
+    descended, rates = tower_training._descended, []
+
+    def with_a_failure(*arguments):
+        rates.append(arguments[-2])
+        trained = descended(*arguments)
+        trained[1:2] = 0
+        return trained
+
+    monkeypatch.setattr(tower_training, "_descended", with_a_failure)
+    rng, rows = np.random.default_rng(0), [torch.arange(len(log))] * 3
+    program, start = tower_training.untrained_towers(likelihood, rng)
+    with torch.no_grad():
+        members = tower_training.train_towers(program, start, rows, likelihood, 5.0, 1, rng)
+    values = [program.compute(program.unpack(m), log.inputs(torch.float32)) for m in members]
+    errors = [(value - likelihood.y).square().mean() for value in values]
+    assert rates == [tower_training.RATE, tower_training.RATE / 2]
+    assert errors[1] < 1.1 * errors[0] < 0.9

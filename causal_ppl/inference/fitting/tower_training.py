@@ -1,11 +1,13 @@
 """Training several two-tower networks on an outcome in one run of minibatches."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from causal_ppl.frames.log import Inputs, action_columns
-from causal_ppl.inference.fitting.gradient_descent import adam, descend, schedule
+from causal_ppl.inference.fitting.gradient_descent import adam, clearly_positive, descend, schedule
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.program import Program
 from causal_ppl.models.towers import WEIGHT_SCALE, TwoTowers
@@ -15,6 +17,7 @@ BATCH, RATE = 512, 0.02
 STEPS = (300, 3_000)  # the least and the most
 SURVEYED_ROWS, LEAST_UNEXPLAINED = 10_000, 0.2
 LASSO = 0.15  # on each covariate's weights, in sizes of a gradient that is all noise
+BEHIND = 5.0  # standard errors of its log likelihood, by which a failed member trails the best
 
 
 def untrained_towers(likelihood: Likelihood, rng: np.random.Generator) -> tuple[Program, Tensor]:
@@ -37,7 +40,37 @@ def train_towers(
 ) -> Tensor:
     """Go on from the members' weights, each on its own rows. `shape` is the noise's.
 
-    The less they leave unexplained, the weaker the prior's pull, and the longer training pays.
+    Now and then a burst of large steps shuts a member's gate for good, and it loses the whole
+    effect. So one that ends far behind the best is tried again at half the rate.
+    """
+    few = likelihood.sample(SURVEYED_ROWS)
+    inputs, noise = few.log.inputs(torch.float32), replace(few.first_noise(), shape=shape)
+
+    def heights(flat: Tensor) -> Tensor:
+        return few.rows(program.compute(program.unpack(flat), inputs).double(), noise)
+
+    trained = _descended(program, members, rows, likelihood, shape, epochs, RATE, rng)
+    best = max(map(heights, trained), key=torch.sum)
+    for k, own in enumerate(map(heights, trained)):
+        if clearly_positive(best - own, BEHIND):
+            start, seen = members[k : k + 1], rows[k : k + 1]
+            again = _descended(program, start, seen, likelihood, shape, epochs, RATE / 2, rng)[0]
+            trained[k] = again if heights(again).sum() > own.sum() else trained[k]
+    return trained
+
+
+def _descended(
+    program: Program,
+    members: Tensor,
+    rows: list[Tensor],
+    likelihood: Likelihood,
+    shape: float,
+    epochs: int,
+    rate: float,
+    rng: np.random.Generator,
+) -> Tensor:
+    """The less they leave unexplained, the weaker the prior, and the longer training pays.
+
     So a run that leaves far less than it began with is followed by another.
     """
     log, family, network = likelihood.log, likelihood.family, program.root
@@ -74,7 +107,7 @@ def train_towers(
         steps = int(np.clip(epochs * len(y) / BATCH, STEPS[0] / left, STEPS[1]))
         if steps <= 2 * done:
             break
-        optimiser, done = adam(params, RATE), steps
+        optimiser, done = adam(params, rate), steps
         for _ in schedule(optimiser, steps):
             batch = [own[torch.from_numpy(rng.integers(len(own), size=BATCH))] for own in rows]
             with torch.enable_grad():
