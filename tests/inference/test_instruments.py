@@ -97,7 +97,7 @@ def ratio_table(rng, share, count=400):
     weight = torch.ones(count, dtype=torch.float64)
     found = Compliers(*(Estimate.mean(torch.tensor(v), weight, None) for v in (outcome, take_up)))
     estimates = Estimates.of([found.effect], pd.RangeIndex(1))
-    estimates = Estimates(**vars(estimates) | {"denominator": np.array([found.doubts]).T})
+    estimates = Estimates(**vars(estimates) | {"denominator": np.array([found.fieller_terms]).T})
     return estimates.table(0.95).iloc[0], outcome, take_up
 
 

@@ -76,7 +76,7 @@ def test_the_factors_mend_a_wrong_outcome_model(blind_models):
     policy = learn(offers(2_500), candidate="offer")
     assert policy.model_weight_ < 0.5
     assert (policy.recommend(NEW).candidate == best_offer(NEW)).mean() > 0.8
-    assert f"{1 - policy.model_weight_:.0%}, as held-out rows" in policy._repr_html_()
+    assert f"{1 - policy.model_weight_:.0%}, as learned on held-out rows" in policy._repr_html_()
 
 
 def test_a_right_outcome_model_keeps_most_of_the_say():
