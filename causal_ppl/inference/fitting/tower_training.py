@@ -50,8 +50,9 @@ def train_towers(
         return few.rows(program.compute(program.unpack(flat), inputs).double(), noise)
 
     trained = _descended(program, members, rows, likelihood, shape, epochs, RATE, rng)
-    best = max(map(heights, trained), key=torch.sum)
-    for k, own in enumerate(map(heights, trained)):
+    reached = [heights(member) for member in trained]
+    best = max(reached, key=torch.sum)
+    for k, own in enumerate(reached):
         if clearly_positive(best - own, BEHIND):
             start, seen = members[k : k + 1], rows[k : k + 1]
             again = _descended(program, start, seen, likelihood, shape, epochs, RATE / 2, rng)[0]
