@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from arviz_stats.base import array_stats
 from pyro import poutine
 
 import causal_ppl as cp
@@ -368,3 +369,9 @@ def test_a_dose_that_the_candidate_determines_is_refused():
     log = market.log.assign(dose=market.log.offer.str[-1].astype(float))
     with pytest.raises(ValueError, match="determines 'dose'"):
         fit(market, log)
+
+
+@pytest.mark.parametrize("rows", [30, 200, 5_000])
+def test_pareto_k_is_the_one_that_arviz_reports(rows):
+    weights = np.random.default_rng(rows).lognormal(size=rows)
+    assert pareto_k(weights) == pytest.approx(array_stats.psislw(-np.log(weights))[1], abs=1e-3)

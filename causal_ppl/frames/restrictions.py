@@ -70,10 +70,12 @@ class Quota:
         return np.array([own.get(columns.level_key(label), -1) for label in labels], dtype=np.int64)
 
 
-def read_stock(capacity: Any, known: Actions, offered: Actions) -> tuple[Quota, Tensor]:
-    """The capacities, and each offered option's place among them or -1."""
+def read_stock(capacity: Any, known: Actions, offered: Actions) -> tuple[Quota, Tensor | None]:
+    """The capacities and, if there are any, each offered option's place among them or -1."""
     stock = Quota.read("capacity", None, {} if capacity is None else capacity)
-    if stock.labels and offered.labels == (None,):
+    if not stock.labels:
+        return stock, None
+    if offered.labels == (None,):
         raise ValueError("`capacity` needs arms or candidates. Use `share`.")
     _require_known(stock.labels, "capacity", known, offered)
     limits.refuse_above(len(stock.labels), limits.MAX_QUOTAS, "capacities", "List the scarce ones.")

@@ -57,7 +57,7 @@ class Request:
         quotas = tuple(quota for quota in quotas if quota.labels)
         _refuse_labels(self.budget, known, decision.goal)
         limits = Limits.of(decision, self.share, self.budget, stock, quotas)
-        action_set = replace(action_set, stock=places if stock.labels else None)
+        action_set = replace(action_set, stock=places)
         restrictions = Restrictions(known, offered, quotas, self.eligible)
         return Campaign(analysis, Allocator(decision, action_set, limits), restrictions)
 

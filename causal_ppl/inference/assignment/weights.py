@@ -1,6 +1,8 @@
 """Importance weights: how they are clipped, and how far they can be trusted."""
 
 import numpy as np
+import torch
+from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
 # An action is rare for a subject whose chance of it is below this fraction of its overall share.
@@ -20,10 +22,9 @@ def effective_size(weights: Tensor) -> float:
 def pareto_k(weights: np.ndarray) -> float:
     """The shape of the weights' tail; above 0.7 their mean is unreliable. NaN with no tail."""
     positive = np.sort(weights[weights > 0])
-    tail = positive[-int(min(len(positive) / 5, 3 * len(positive) ** 0.5)) - 1 :]
-    if len(positive) < 30 or len(np.unique(tail.astype(np.float32))) < 0.8 * len(tail):
+    if len(positive) < 30:
         return np.nan
-    from arviz_stats.base import array_stats
-
-    # psislw takes the negated log weights.
-    return float(array_stats.psislw(-np.log(positive))[1])
+    tail = positive[-int(min(len(positive) / 5, 3 * len(positive) ** 0.5)) - 1 :]
+    if len(np.unique(tail.astype(np.float32))) < 0.8 * len(tail):
+        return np.nan
+    return fit_generalized_pareto(torch.from_numpy(tail[1:] - tail[0]))[0]
