@@ -375,3 +375,9 @@ def test_a_dose_that_the_candidate_determines_is_refused():
 def test_pareto_k_is_the_one_that_arviz_reports(rows):
     weights = np.random.default_rng(rows).lognormal(size=rows)
     assert pareto_k(weights) == pytest.approx(array_stats.psislw(-np.log(weights))[1], abs=1e-3)
+
+
+def test_pareto_k_is_finite_where_weights_tie_at_the_start_of_the_tail():
+    weights = np.sort(np.random.default_rng(0).lognormal(size=45))
+    weights[-10:-7] = weights[-10]
+    assert np.isfinite(pareto_k(weights))

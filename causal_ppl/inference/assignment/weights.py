@@ -27,4 +27,4 @@ def pareto_k(weights: np.ndarray) -> float:
     tail = positive[-int(min(len(positive) / 5, 3 * len(positive) ** 0.5)) - 1 :]
     if len(np.unique(tail.astype(np.float32))) < 0.8 * len(tail):
         return np.nan
-    return fit_generalized_pareto(torch.from_numpy(tail[1:] - tail[0]))[0]
+    return fit_generalized_pareto(torch.from_numpy(tail[tail > tail[0]] - tail[0]))[0]
