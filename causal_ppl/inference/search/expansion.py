@@ -30,9 +30,10 @@ from causal_ppl.runtime import note
 
 LEAST_GAIN = 1.0  # nats, below which a round of rules closes their hole
 FAR_BEHIND = 10 * MARGIN  # nats; on few rows, a smaller gap may be luck
-# Caps on work. The paper's grammar is endless, and gets one expansion for each level of depth.
+# Caps on work. The paper's grammar has no rounds of rules, and each of its expansions trains a
+# dozen programs of several networks.
 MAX_ROUNDS = 24
-MAX_EXPANSIONS = {"default": 60, "paper": MAX_ROUNDS + 5}
+MAX_EXPANSIONS = {"default": 60, "paper": 5}
 
 Hole = Literal["", "rules", "structure", "grammar", "shape", "wide"]
 
