@@ -1,7 +1,7 @@
 """What a fitted CTPM's plans are worth, on rows that it never saw."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -181,12 +181,15 @@ def _plan_values(
     }
     plan, own = trial.plan, trial.allocator
     flag_unsound(decision, plan, log.weight)
-    free = plan if own.ledger.is_ranking else trial.policy.plan(log)
+    everyone = (plan if own.ledger.is_ranking else trial.policy.plan(log)).for_everyone
+    # Rivals draw on the same subjects, or the log could not value them after a targeted campaign.
+    is_open = everyone.treat[:, None]
+    pool = replace(log, eligible=is_open if log.eligible is None else is_open & log.eligible)
     ours = [
         trial.chances(plan),
-        StochasticPlan.of(free.for_everyone),
-        trial.policy.constants.best(decision, own.action_set, own.limits, log),
-        StochasticPlan.shuffled(plan, log, np.random.default_rng(analysis.fitted.seed)),
+        StochasticPlan.of(everyone),
+        trial.policy.constants.best(decision, own.action_set, own.limits, pool),
+        StochasticPlan.shuffled(plan, pool, np.random.default_rng(analysis.fitted.seed)),
     ]
     named = dict(zip(BUILT_IN_POLICIES, ours, strict=True)) | theirs
     if by is None:

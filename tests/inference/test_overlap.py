@@ -66,6 +66,10 @@ def test_a_policy_claims_nothing_where_nobody_was_treated():
         values = policy.evaluate(compare=everyone).xs("y", level="quantity")
     assert np.isinf(values.upper["all"])
     assert values.lower["learned"] < 0.25 < values.upper["learned"] < 0.4
+    rivals = policy.evaluate(share=0.1).xs("y", level="quantity").loc[["best_constant", "random"]]
+    assert rivals.supported.all()
+    assert ((rivals.estimate - 0.1).abs() < 3 * rivals.sd).all()
+    assert (rivals.sd < 0.03).all()
 
 
 @pytest.mark.parametrize("slope", [2, 5])
