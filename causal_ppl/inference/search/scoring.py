@@ -120,18 +120,19 @@ class Scorer:
         return replace(fit, cost=fit.cost + luck)
 
     def bound(self, program: Program, fit: Fit) -> float:
-        """The score with the holes' networks free of charge, since a completion may not pay it."""
-        holes = Program(Add(*program.holes))
-        inside = {site.name for site in program.sites if site.node in holes.nodes}
+        """The score with the next hole's network free of charge, since a filling may not pay it.
+
+        Were every hole free, opening more of them would always look like a gain.
+        """
+        hole = Program(Add(program.holes[0]))
+        inside = {site.name for site in program.sites if site.node in hole.nodes}
         free = torch.zeros(fit.program.size, dtype=torch.bool)
         for site, own in zip(program.sites, fit.program.sites, strict=False):
             free[own.span] = site.name in inside
         precision = fit.precision[free]
         spread = torch.logdet(fit.covariance[free][:, free]) + precision.log().sum()
-        occam = float(precision @ fit.mean[free] ** 2 - spread) / 2 + sparsity_cost(
-            holes, precision
-        )
-        return fit.score - occam - self.rules.cost_scale * sum(node.cost for node in holes.nodes)
+        occam = float(precision @ fit.mean[free] ** 2 - spread) / 2 + sparsity_cost(hole, precision)
+        return fit.score - occam - self.rules.cost_scale * sum(node.cost for node in hole.nodes)
 
 
 def shape_of(program: Program) -> tuple:
