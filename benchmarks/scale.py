@@ -131,6 +131,18 @@ def growth() -> None:
     show("Seconds", table.assign(growth=table.tenfold / table.seconds))
 
 
+def categories() -> None:
+    """Thirty columns of 64 levels each, of which three confound."""
+    rng, n = np.random.default_rng(0), 5_000
+    codes = rng.integers(64, size=(30, n))
+    risk = sum(rng.normal(0, 0.5, 64)[own] for own in codes[:3])
+    log = pd.DataFrame({f"c{place}": pd.Categorical(own) for place, own in enumerate(codes)})
+    model = cp.NESTER(treatment="t", outcome="y", covariates=list(log), progress=False)
+    log["t"] = rng.logistic(size=n) < risk
+    log["y"] = risk + log.t + rng.normal(size=n)
+    print(f"{timed(model.fit, log)[0]:.1f} s, for a true effect of 1:\n{model.average_effect()}")
+
+
 def devices(n: int) -> None:
     """The same calls on the CPU and on a GPU, after a small fit has paid for starting each."""
     study = cp.datasets.make_study("interactions", n, n_covariates=25, random_state=1000)
@@ -209,6 +221,7 @@ if __name__ == "__main__":
         "ctpm_memory": lambda: fit_memory("ctpm"),
         "recommend_memory": recommend_memory,
         "growth": growth,
+        "categories": categories,
         "devices": lambda: devices(settings.rows),
         "import": startup,
     }
