@@ -31,11 +31,11 @@ class ConstantActions:
         self, decision: DecisionRule, action_set: ActionSet, limits: Limits, log: Log
     ) -> StochasticPlan:
         """The best one, given at random to as many as the limits allow, but for the quotas."""
-        assert log.charges is not None
+        assert log.charges is not None and log.eligible is not None
         effects, goal = self.effects.clone(), decision.goal
         charges = action_set.charges[self.option] + mean_of(log.charges, log.weight).cpu()
         effects[:, len(goal.outcomes) : -1] = charges
-        eligible = log.treated.new_ones(len(log), 1) if log.eligible is None else log.eligible
+        eligible = log.eligible
         place = (self.option - 1).clamp(max=eligible.shape[1] - 1)
         eligible_share = mean_of(eligible.double(), log.weight).cpu()[place]
         room = limits.amounts / len(log) - limits.weights @ self.level

@@ -115,11 +115,12 @@ class StochasticPlan(PerRow):
     @classmethod
     def shuffled(cls, plan: Plan, log: Log, rng: np.random.Generator) -> StochasticPlan:
         """The plan's weighted share and mix of actions, dealt out without regard to the subject."""
+        assert log.eligible is not None
         mass = (log.weight * plan.treat if plan.treat.any() else log.weight).cumsum(0)
         evenly = (log.shuffle(rng) + 0.5).double() / len(log) * mass[-1]
         source, share = torch.searchsorted(mass, evenly), mean_of(plan.treat.double(), log.weight)
         treat, option = share.expand(len(log)), plan.option[source]
-        if log.eligible is not None and share < 1:
+        if share < 1:
             is_open = log.eligible.gather(
                 1, (option[:, None] - 1).clamp(max=log.eligible.shape[1] - 1)
             )
