@@ -6,12 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causal_ppl.inference.fitting.gradient_descent import (
-    adam,
-    clearly_positive,
-    descend,
-    first_values,
-)
+from causal_ppl.inference.fitting.gradient_descent import Adam, clearly_positive, first_values
 from causal_ppl.models.propensity import ChoicePropensity
 from causal_ppl.runtime import chunks
 
@@ -63,7 +58,7 @@ def fit_choices(
     x, weight = x.float(), (weight / weight.mean()).float()
     model = ChoicePropensity(x.shape[1], features, flat.shares, LASSO * len(x) ** 0.5)
     params, priors = first_values(model.priors(), x, rng), model.distributions(x)
-    optimiser = adam(params, RATE)
+    optimiser = Adam(params)
 
     def fit_of(rows: slice | Tensor) -> Tensor:
         return weight[rows] * model.log_probs(params, x[rows]).gather(1, chosen[rows, None])[:, 0]
@@ -78,8 +73,8 @@ def fit_choices(
         rows = torch.from_numpy(rng.integers(held, len(x), BATCH))
         with torch.enable_grad():
             prior = sum(priors[key].log_prob(value) for key, value in params.items())
-            optimiser.param_groups[0]["lr"] = RATE / (1 + step / 100 + waited)
-            descend(optimiser, -prior / len(x) - fit_of(rows).mean())
+            rate = RATE / (1 + step / 100 + waited)
+            optimiser.descend(-prior / len(x) - fit_of(rows).mean(), rate)
         if step % CHECK_EVERY == 0:
             checked, waited = check(), waited + 1
             if checked.mean() > best.mean() + 2e-4:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from causal_ppl.inference.fitting import jacobians
 from causal_ppl.inference.fitting.gauss_newton import Fit
-from causal_ppl.inference.fitting.gradient_descent import adam, descend
+from causal_ppl.inference.fitting.gradient_descent import Adam
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.networks import Network
 from causal_ppl.models.operators import Add, Multiply
@@ -106,22 +106,18 @@ class Residuals:
     def train(self, towers: Towers, steps: int, rng: np.random.Generator) -> Towers:
         """Adam with a falling rate, under a group lasso on the columns, which mutes idle ones."""
         params = {key: value.clone().requires_grad_() for key, value in towers.params.items()}
-        towers, optimiser, count = (
-            replace(towers, params=params),
-            adam(params, RATE),
-            len(self.target),
-        )
+        towers, optimiser, count = replace(towers, params=params), Adam(params), len(self.target)
         networks, usual = towers.networks, float(self.information.mean())
         # The size of a gradient that is all noise, which is what the lasso must outweigh.
         lasso = float((self.information * self.target).std()) / usual / count**0.5
         for step in range(steps):
             fall = (1 + math.cos(math.pi * step / steps)) / 2
-            optimiser.param_groups[0]["lr"] = RATE * fall
             rows = torch.from_numpy(rng.integers(self.held, count, BATCH))
             with torch.enable_grad():
                 inputs = (params[f"{tower}_0"][1:].norm(dim=1).sum() for tower in (0, 1))
                 later = (v.square().sum() for key, v in params.items() if not key.endswith("0"))
                 # It fades before the rate does, or every refit would share its shrinkage.
                 penalty = fall**3 * lasso * (sum(inputs) + sum(later) / 2) / 2
-                descend(optimiser, penalty - self.gains(towers, networks, rows).mean() / usual)
+                loss = penalty - self.gains(towers, networks, rows).mean() / usual
+                optimiser.descend(loss, RATE * fall)
         return replace(towers, params={key: value.detach() for key, value in params.items()})

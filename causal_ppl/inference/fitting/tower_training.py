@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from causal_ppl.frames.log import Inputs, action_columns
-from causal_ppl.inference.fitting.gradient_descent import adam, clearly_positive, descend, schedule
+from causal_ppl.inference.fitting.gradient_descent import Adam, clearly_positive, schedule
 from causal_ppl.models.likelihood import Likelihood
 from causal_ppl.models.program import Program
 from causal_ppl.models.towers import WEIGHT_SCALE, TwoTowers
@@ -108,9 +108,10 @@ def _descended(
         steps = int(np.clip(epochs * len(y) / BATCH, STEPS[0] / left, STEPS[1]))
         if steps <= 2 * done:
             break
-        optimiser, done = adam(params, rate), steps
-        for _ in schedule(optimiser, steps):
+        optimiser, done = Adam(params), steps
+        for own_rate in schedule(rate, steps):
             batch = [own[torch.from_numpy(rng.integers(len(own), size=BATCH))] for own in rows]
             with torch.enable_grad():
-                descend(optimiser, loss(torch.stack(batch), left * (noise / WEIGHT_SCALE) ** 2))
+                decay = left * (noise / WEIGHT_SCALE) ** 2
+                optimiser.descend(loss(torch.stack(batch), decay), own_rate)
     return torch.cat([value.detach().flatten(1) for value in params.values()], 1)

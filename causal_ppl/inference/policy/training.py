@@ -10,7 +10,7 @@ import torch
 from pyro.infer import Trace_ELBO
 from torch import Tensor
 
-from causal_ppl.inference.fitting.gradient_descent import adam, descend, first_values, schedule
+from causal_ppl.inference.fitting.gradient_descent import Adam, first_values, schedule
 from causal_ppl.inference.policy.action_values import ActionSet
 from causal_ppl.inference.policy.decision_rule import DecisionRule
 from causal_ppl.inference.policy.experience import Experience
@@ -94,19 +94,19 @@ class Trainer:
     ) -> DecisionRule:
         params = {key: v.detach().clone().requires_grad_() for key, v in decision.params.items()}
         size, noise = min(BATCH, BATCH_CELLS // rows.actions, len(rows)), self.noise(decision, rows)
-        optimiser, elbo = adam(params, stage.rate), Trace_ELBO(max_plate_nesting=0)
+        optimiser, elbo = Adam(params), Trace_ELBO(max_plate_nesting=0)
 
         def guide(choice: Choice, reward: Reward) -> None:
             for key, value in params.items():
                 pyro.sample(f"policy_{key}", dist.Delta(value, 0.0, value.dim(), False))
 
-        for _ in schedule(optimiser, stage.steps(rows, size)):
+        for rate in schedule(stage.rate, stage.steps(rows, size)):
             batch = rows[torch.from_numpy(rng.integers(len(rows), size=size))]
             choice = batch.choice(decision, self.action_set)
             reward = reward_of(decision, batch, len(rows), noise, stage.terms)
             with own_pyro(), torch.enable_grad():
                 loss = elbo.differentiable_loss(decision.policy, guide, choice, reward)
-                descend(optimiser, loss / len(rows))
+                optimiser.descend(loss / len(rows), rate)
         return replace(decision, params={key: value.detach() for key, value in params.items()})
 
     def _softened(self, decision: DecisionRule, rows: Experience) -> tuple[Tensor, Tensor]:
