@@ -171,6 +171,7 @@ def test_dose_response_agrees_with_recommend_and_embeddings_with_its_match(offer
     assert np.mean([closest.at[row, offer] for row, offer in plan.candidate.dropna().items()]) > 0.7
 
 
+@pytest.mark.slow
 def test_the_policy_is_a_pyro_model_whose_factor_prefers_the_fitted_weights(simple):
     """With weighting alone the weights decide everything, so random ones must do far worse."""
     model = fit(simple[0], estimator="ipw", propensity="p_treated").model_
@@ -193,6 +194,7 @@ def test_the_policy_is_a_pyro_model_whose_factor_prefers_the_fitted_weights(simp
     assert factor(model.params) > np.mean(drawn) + 2 * np.std(drawn)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", ["doubly_robust", "ipw"])
 def test_where_treatment_and_dose_do_nothing_no_gain_is_reported(estimator):
     market = cp.datasets.make_market("no_effect", 2000)
@@ -202,6 +204,7 @@ def test_where_treatment_and_dose_do_nothing_no_gain_is_reported(estimator):
     assert within(table.loc["learned", "objective"], 0, 3)
 
 
+@pytest.mark.slow
 def test_weighting_alone_learns_whom_to_treat(simple):
     market, _, new = simple
     policy = fit(market, estimator="ipw", propensity="p_treated")
@@ -220,6 +223,7 @@ def test_dollars_and_cents_give_one_policy(simple):
     )
 
 
+@pytest.mark.slow
 def test_a_ratio_needs_a_limit_takes_it_in_full_and_beats_random(simple):
     market, _, new = simple
     ratio = cp.Effect("cost", per="treated") / cp.Effect("revenue", per="treated")
@@ -244,6 +248,7 @@ def test_objectives_refuse_bare_numbers_and_print_as_written():
     assert not objective.is_linear
 
 
+@pytest.mark.slow
 def test_policy_covariates_are_all_that_recommend_reads(simple):
     market, policy, new = simple
     kept = [market.covariates[1]]
@@ -305,6 +310,7 @@ def prices():
     return log
 
 
+@pytest.mark.slow
 def test_with_no_untreated_arm_doses_stay_in_each_classs_range(prices):
     policy = learn(prices, dose="rate", maximize=cp.Effect("y"))
     plan = policy.recommend(prices)
@@ -318,6 +324,7 @@ def test_with_no_untreated_arm_doses_stay_in_each_classs_range(prices):
     assert capped.dose.mean() == pytest.approx(prices.rate.mean(), abs=0.15)
 
 
+@pytest.mark.slow
 def test_a_control_dose_is_the_baseline_and_few_levels_stay_levels():
     rng, log = shoppers()
     log["pills"] = rng.choice([10, 20, 40], len(log))
@@ -347,6 +354,7 @@ def test_doses_piled_on_a_bound_are_valued_without_bias(known):
         assert within(table.loc[name, "objective"], profit(market, new, plan))
 
 
+@pytest.mark.slow
 def test_given_pairs_are_ranked_and_each_subject_gets_one():
     rng, log = shoppers()
     log["person"], log["distance"] = np.arange(len(log)) // 3, rng.uniform(size=len(log))

@@ -76,6 +76,7 @@ def test_it_saves_loads_and_pickles(frozen, tmp_path):
         assert_frame_equal(one_by_one(other, NEW[:50]), frozen.recommend(NEW[:50]), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_one_row_of_any_kinds_is_read_as_in_a_table():
     rng, log = np.random.default_rng(1), make_log(600)
     log["joined"] = pd.Timestamp("2020", tz="Europe/Paris") + pd.to_timedelta(
@@ -120,6 +121,7 @@ def test_a_recording_repeats_changes_in_place_and_notices_branches():
     assert tracing.recorded(lambda x: (x * float(x[0]),), torch.ones(2)) is None
 
 
+@pytest.mark.slow
 def test_new_prices_decide_as_a_refit_would_and_leave_the_old_policy(channels, tmp_path):
     before, objective = channels.recommend(NEW), 2 * cp.Effect("y") - cp.Cost(ARMS | {"call": 4.0})
     changed, refit = (

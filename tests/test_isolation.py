@@ -25,16 +25,19 @@ pytestmark = pytest.mark.filterwarnings("ignore::causal_ppl.CausalWarning")
 
 LOG, NEW = make_log(), make_log(120, seed=1)
 ON_IMPORT = """
+import sys
 from fixtures.process_state import process_state
 before = process_state()
 import causal_ppl
 assert process_state() == before
+assert not {"matplotlib", "jinja2", "xarray"} & set(sys.modules)
 """
 AFTER_A_FIT = """
-import multiprocessing
+import multiprocessing, sys
 from fixtures.tables import ctpm, make_log
 ctpm(progress=True).fit(make_log()).balance()
 multiprocessing.set_start_method("spawn")
+assert "torch._dynamo" not in sys.modules
 """
 
 
@@ -76,7 +79,7 @@ def users_own_settings():
     torch.set_num_threads(threads)
 
 
-def test_importing_changes_nothing():
+def test_importing_changes_nothing_and_loads_nothing_for_display():
     run = subprocess.run([sys.executable, "-c", ON_IMPORT], cwd=Path(__file__).parent)
     assert run.returncode == 0
 
@@ -140,6 +143,7 @@ def test_chains_and_folds_on_threads_give_the_same_answer(short_chains):
     assert process_state() == before
 
 
+@pytest.mark.slow
 def test_a_failed_or_interrupted_fit_leaves_the_earlier_one(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -184,7 +188,7 @@ def test_sampling_leaves_torchs_own_validation_setting(short_chains):
 
 
 @pytest.mark.slow
-def test_a_fit_leaves_the_start_method_open():
+def test_a_fit_leaves_the_start_method_open_and_loads_no_compiler():
     run = subprocess.run([sys.executable, "-c", AFTER_A_FIT], cwd=Path(__file__).parent)
     assert run.returncode == 0
 

@@ -103,6 +103,7 @@ def test_the_average_effect_survives_a_useless_outcome_model(data):
         assert table.upper.iloc[0] < crude
 
 
+@pytest.mark.slow
 def test_nhefs_gives_the_textbook_effect():
     nhefs = cp.datasets.load_nhefs()
     model = cp.NESTER(**nhefs.roles, progress=False).fit(nhefs.data)
@@ -141,6 +142,7 @@ def test_a_few_large_purchases_do_not_pass_for_an_effect():
     assert sum(model.program_.has_effect for model in models) <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "printed"),
     [
@@ -157,6 +159,7 @@ def test_an_effect_along_no_axis_is_found_and_named(shape, printed):
     assert np.sqrt(np.mean((model.effect(data).estimate - truth) ** 2)) < 0.25 * truth.std()
 
 
+@pytest.mark.slow
 def test_average_effect_intervals_cover():
     covered = []
     for seed in range(30):
@@ -166,6 +169,7 @@ def test_average_effect_intervals_cover():
     assert 18 <= sum(covered) <= 29
 
 
+@pytest.mark.slow
 def test_several_arms_keep_their_labels():
     study, model = fit_study("several_arms", grammar=SIMPLE)
     table = model.average_effect()
@@ -174,6 +178,7 @@ def test_several_arms_keep_their_labels():
         model.effect(study.data)
 
 
+@pytest.mark.slow
 def test_a_dose_response_is_curved_for_each_person_and_for_the_population():
     study, model = fit_study("dose_peaked", 1200)
     curve = model.average_outcome(doses=[0.1, 0.3, 0.5, 0.7, 0.9])
@@ -215,6 +220,7 @@ def test_auto_family_keeps_the_effect_on_mostly_zero_spend():
     assert effect == pytest.approx(data.groupby("drug").pressure.mean().diff().iloc[1], rel=0.1)
 
 
+@pytest.mark.slow
 def test_nuts_and_laplace_match_the_closed_form_on_a_linear_program():
     data = people(200)
     program = Add(Constant(scale=30.0), Affine(columns=["age", "drug"], scale=30.0))

@@ -47,16 +47,19 @@ def test_a_pickled_model_answers_alike_and_keeps_its_rows(model):
     assert twin.encode().x.equal(model.encode().x)
 
 
+@pytest.mark.slow
 def test_cross_val_score_gives_the_policys_value():
     scores = cross_val_score(ctpm(), make_log(600), cv=2, error_score="raise")
     assert scores.mean() == pytest.approx(0.25, abs=0.15)  # half of the subjects gain 0.5
 
 
+@pytest.mark.slow
 def test_cross_val_score_gives_the_mean_squared_effect_explained():
     scores = cross_val_score(nester(), make_log(900), cv=3, error_score="raise")
     assert scores.mean() == pytest.approx(2.45, abs=0.5)  # effects of 1 and 2, fitted by a line
 
 
+@pytest.mark.slow
 def test_grid_search_prefers_good_effects_to_a_good_fit_of_outcomes():
     log = make_log(600).eval("sales = sales + spend / 500")
     good_outcomes = Add(Constant(), Affine())
@@ -72,6 +75,7 @@ def test_grid_search_prefers_good_effects_to_a_good_fit_of_outcomes():
     assert search.best_estimator_.effect(NEW).estimate.mean() == pytest.approx(1.5, abs=0.5)
 
 
+@pytest.mark.slow
 def test_grid_search_tunes_a_policy():
     grid = {"covariates": [["spend"], ["age"]]}
     split = [(np.arange(300), np.arange(300, 1_500))]

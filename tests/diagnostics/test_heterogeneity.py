@@ -87,6 +87,7 @@ def test_a_constant_prediction_ranks_nobody():
     assert (table.loc["rate"].estimate == 0).all() and (table.loc["rate"].p_value == 1).all()
 
 
+@pytest.mark.slow
 def test_copies_of_a_row_in_one_cluster_add_no_certainty():
     model = fit(trial(0.1, 400).assign(who=range(400)), cluster="who")
     once = trial(0.1, 400, 1).assign(who=range(400))

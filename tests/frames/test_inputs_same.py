@@ -135,6 +135,7 @@ def test_the_order_of_the_rows_does_not_matter(make, model):
     assert_frame_equal(summary(fitted), summary(model), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_every_method_of_a_policy_carries_the_callers_index():
     policy = ctpm(**OFFERS).fit(
         CLEAN, candidates=polars.from_pandas(make_catalogue().reset_index())

@@ -108,6 +108,7 @@ def test_the_chance_of_reaching_the_horizon_with_ties_arms_weights_and_clusters(
     assert fit.predict(rows, "call").estimate.between(0, 1).all()
 
 
+@pytest.mark.slow
 def test_a_dose_changes_the_time():
     rng, rows = np.random.default_rng(0), churn(1_500)
     rows["t"] = rng.uniform(0, 1, len(rows))
@@ -119,6 +120,7 @@ def test_a_dose_changes_the_time():
     assert len(fit.survival_curves(times=[2, 4])) == 6
 
 
+@pytest.mark.slow
 def test_crossing_hazards_do_not_mislead_the_mean_effect():
     rng, rows = np.random.default_rng(0), churn(3_000)
     risky = np.where(rng.random(len(rows)) < 0.45, rng.exponential(0.3, len(rows)), 50.0)
@@ -192,6 +194,7 @@ def survey(count=3_000, seed=0):
     return rows.assign(days=days.where(rng.random(count) < expit(1 - 1.2 * rows.t * rows.x0)))
 
 
+@pytest.mark.slow
 def test_missing_outcomes_are_adjusted_for_only_when_asked():
     rows = survey()
     with pytest.raises(ValueError, match="missing='at_random'"):

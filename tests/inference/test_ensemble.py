@@ -113,6 +113,7 @@ def test_an_exponential_link_levels_off_beyond_the_rows(two_refits, tmp_path):
     assert_frame_equal(cp.load(tmp_path / "model").predict(new, 1), model.predict(new, 1))
 
 
+@pytest.mark.slow
 def test_intervals_are_wider_where_the_noise_is_greater(two_refits, tmp_path):
     def outcome(d, rng):
         return d.x0 + d.t * (1 + d.x0) + np.exp(d.x0) * rng.normal(size=len(d))
@@ -159,6 +160,7 @@ def test_wide_networks_are_taken_only_where_the_rows_call_for_them(two_refits, t
     assert "network" not in str(fit(plain).program_)
 
 
+@pytest.mark.slow
 def test_a_bounded_outcome_gets_a_saturating_link(tmp_path):
     rng = np.random.default_rng(0)
     table = pd.DataFrame(rng.normal(size=(1_500, 3))).add_prefix("x")

@@ -53,6 +53,7 @@ def test_ineligible_rows_have_no_chance_and_seeds_give_other_draws(channels):
     assert (plan.treat != other.treat).any()
 
 
+@pytest.mark.slow
 def test_the_next_log_goes_straight_back_into_evaluate_and_fit(channels):
     rows = MANY[:4_000]
     plan = channels.recommend(rows, explore=0.4, share=0.5)
@@ -68,6 +69,7 @@ def test_the_next_log_goes_straight_back_into_evaluate_and_fit(channels):
     assert profit(learn(log, **CHANCES)) > 0.97 * profit(channels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["continuous", "whole", "on a bound"])
 def test_a_dose_has_a_density_over_its_logged_range(kind):
     log, rng = make_log(400), np.random.default_rng(0)

@@ -46,6 +46,7 @@ def test_no_events_in_a_small_arm_are_no_evidence_of_an_effect(flipped, size):
     assert not model.sensitivity().holds.any()
 
 
+@pytest.mark.slow
 def test_plans_with_no_events_among_their_rows_seldom_exclude_a_true_zero():
     rng, log = np.random.default_rng(1), make_log(12_000)
     log = log.assign(offer=rng.integers(30, size=len(log)), sales=rng.random(len(log)) < 0.005)

@@ -111,6 +111,7 @@ def test_a_count_that_acts_as_a_number_gets_no_table():
     assert "for each" not in str(fit(confounded(rng, (age - 45) / 15, age=age)).program_)
 
 
+@pytest.mark.slow
 def test_cells_of_two_categories():
     rng = np.random.default_rng(3)
     a, b = rng.integers(10, size=(2, ROWS))
@@ -168,6 +169,7 @@ def test_a_policy_is_valued_within_stores():
     assert abs(row.estimate - 1) < 2.5 * row.sd < 0.3
 
 
+@pytest.mark.slow
 def test_stores_that_set_their_own_doses():
     rng = np.random.default_rng(11)
     store, traits = rng.integers(60, size=ROWS), rng.normal(size=60)

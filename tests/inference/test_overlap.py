@@ -56,6 +56,7 @@ def test_a_targeted_campaign_is_answered_for_those_who_had_a_chance(propensity):
     assert "no chance" in model.report().html
 
 
+@pytest.mark.slow
 def test_a_policy_claims_nothing_where_nobody_was_treated():
     table = logged(lambda a, b: 0.5 * (a > 0) * (b > 0), rows=3_000)
     with pytest.warns(cp.CausalWarning, match="no chance"):

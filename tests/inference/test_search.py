@@ -142,6 +142,7 @@ def test_a_program_from_all_rows_is_pruned_on_the_sample_and_keeps_its_effect(mo
     assert (effect - 2 * (log.x[:, 1] > 0)).abs().mean() < 0.15
 
 
+@pytest.mark.slow
 def test_refits_skip_only_the_branches_that_were_hopeless(monkeypatch):
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(rng.normal(size=(1_000, 3)), columns=["a", "b", "c"])

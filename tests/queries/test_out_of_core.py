@@ -115,6 +115,7 @@ def test_clusters_may_span_partitions(shops, by_shop):
     assert abs(found.estimate.item() - 1) < 3 * found.sd.item()
 
 
+@pytest.mark.slow
 def test_the_designs_work_in_blocks():
     rows = table(8_000)
     rng = np.random.default_rng(1)
@@ -129,6 +130,7 @@ def test_the_designs_work_in_blocks():
         assert_agree(lazy.average_effect(), eager.average_effect())
 
 
+@pytest.mark.slow
 def test_a_policy_is_valued_on_all_rows_with_its_budget_shared_out():
     rows, new = table(), table(seed=1)
     goal, lazy = cp.Effect("y") - cp.Cost(1), dd.from_pandas(new, 5)

@@ -1,8 +1,5 @@
 """Each plot draws its table on the given axes, whatever the columns are called."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -89,8 +86,3 @@ def test_an_estimate_without_an_interval_is_marked(models, data):
     alone = pd.Series(np.arange(len(data)) == 0, name="first")
     ax = draw(cp.plot.effects, models["arms"], by=alone)
     assert "no interval" in [text.get_text() for text in ax.get_legend().get_texts()]
-
-
-def test_importing_the_library_imports_nothing_for_display():
-    code = "import sys, causal_ppl; print({'matplotlib', 'jinja2', 'xarray'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -86,6 +86,7 @@ def test_it_opens_with_the_effect_and_says_that_it_varies():
     assert list(report.threats) == list(model.notes_)
 
 
+@pytest.mark.slow
 def test_it_says_whether_a_policy_beats_simple_ones():
     policy = fitted("policy")
     assert "It beats the same actions dealt out at random" in repr(policy.report())
@@ -102,6 +103,7 @@ def test_a_policys_report_values_groups():
     assert section.table.estimate.equals(values) and values[True].min() > values[False].max()
 
 
+@pytest.mark.slow
 def test_a_budget_on_an_arm_gets_advice_that_works():
     policy = fitted("ratio over arms")
     with pytest.raises(ValueError, match=re.escape("capacity={'call': rows}")):
@@ -156,6 +158,7 @@ def test_a_table_too_small_for_a_test_still_saves_and_reports(tmp_path):
         loaded.sensitivity(benchmark=["a"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [nester, ctpm])
 def test_every_warning_at_fit_reaches_the_notes_and_the_report(make):
     table = make_log(600).assign(
