@@ -82,6 +82,24 @@ def operations(calls) -> None:
     show("Seconds by rows", table.assign(growth=table[SIZES[1]] / table[SIZES[0]]))
 
 
+def new_rows() -> None:
+    """One policy, asked about ten times the rows."""
+    market = cp.datasets.make_market("segments", SIZES[0], random_state=1000)
+    policy = ctpm(market.roles, market.log, market.candidates)
+    new = cp.datasets.make_market("segments", SIZES[1], random_state=1001).log
+    calls = {
+        "recommend": policy.recommend,
+        "recommend, explore": partial(policy.recommend, explore=0.1),
+        "evaluate": policy.evaluate,
+        "curves": policy.curves,
+        "dose_response": lambda rows: policy.dose_response(rows.head(len(rows) // 10)),
+    }
+    table = pd.DataFrame(
+        {n: {name: timed(call, new.head(n))[0] for name, call in calls.items()} for n in SIZES}
+    )
+    show("Seconds by rows", table.assign(growth=table[SIZES[1]] / table[SIZES[0]]))
+
+
 def _wide_table(columns: int = 10, levels: int = 0) -> tuple[cp.NESTER, pd.DataFrame]:
     rng, n = np.random.default_rng(0), 10_000
     log = pd.DataFrame(rng.normal(size=(n, columns))).add_prefix("x")
@@ -220,6 +238,7 @@ if __name__ == "__main__":
         "nester_memory": lambda: fit_memory("nester"),
         "ctpm_memory": lambda: fit_memory("ctpm"),
         "recommend_memory": recommend_memory,
+        "new_rows": new_rows,
         "growth": growth,
         "categories": categories,
         "devices": lambda: devices(settings.rows),

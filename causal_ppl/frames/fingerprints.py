@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import special
 from torch import Tensor
@@ -43,7 +44,7 @@ class Fingerprint:
         """Whether the rows include more fitted ones than chance explains."""
         if total == self.total:
             return True
-        values = np.unique(hashes)
+        values = pd.unique(hashes)
         rate = self.chance * len(hashes) / len(values)
         if self.exact is None:
             bits = np.unpackbits(self.bits.numpy())
