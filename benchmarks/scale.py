@@ -87,17 +87,18 @@ def new_rows() -> None:
     market = cp.datasets.make_market("segments", SIZES[0], random_state=1000)
     policy = ctpm(market.roles, market.log, market.candidates)
     new = cp.datasets.make_market("segments", SIZES[1], random_state=1001).log
-    calls = {
-        "recommend": policy.recommend,
-        "recommend, explore": partial(policy.recommend, explore=0.1),
-        "evaluate": policy.evaluate,
-        "curves": policy.curves,
-        "dose_response": lambda rows: policy.dose_response(rows.head(len(rows) // 10)),
-    }
-    table = pd.DataFrame(
-        {n: {name: timed(call, new.head(n))[0] for name, call in calls.items()} for n in SIZES}
-    )
-    show("Seconds by rows", table.assign(growth=table[SIZES[1]] / table[SIZES[0]]))
+
+    def calls(n: int, _: str) -> dict:
+        rows = new.head(n)
+        return {
+            "recommend": lambda: policy.recommend(rows),
+            "recommend, explore": lambda: policy.recommend(rows, explore=0.1),
+            "evaluate": lambda: policy.evaluate(rows),
+            "curves": lambda: policy.curves(rows),
+            "dose_response": lambda: policy.dose_response(rows.head(n // 10)),
+        }
+
+    operations(calls)
 
 
 def _wide_table(columns: int = 10, levels: int = 0) -> tuple[cp.NESTER, pd.DataFrame]:

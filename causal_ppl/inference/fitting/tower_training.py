@@ -109,9 +109,9 @@ def _descended(
         if steps <= 2 * done:
             break
         optimiser, done = Adam(params), steps
+        decay = left * (noise / WEIGHT_SCALE) ** 2
         for own_rate in schedule(rate, steps):
             batch = [own[torch.from_numpy(rng.integers(len(own), size=BATCH))] for own in rows]
             with torch.enable_grad():
-                decay = left * (noise / WEIGHT_SCALE) ** 2
                 optimiser.descend(loss(torch.stack(batch), decay), own_rate)
     return torch.cat([value.detach().flatten(1) for value in params.values()], 1)
