@@ -85,7 +85,7 @@ def gain(repeats: int, seed: int) -> pd.DataFrame:
             fitted = ctpm(market.roles, market.log, **objective)
             for rows in (None, new):
                 found.append(fitted.evaluate(rows, share=share).lower[policy, "objective"] > 0)
-        results[name] = {"policy": policy, "repeats": count, "found above zero": rate(found)}
+        results[name] = {"policy": policy, "repeats": len(found), "found above zero": rate(found)}
     return pd.DataFrame(results).T
 
 
